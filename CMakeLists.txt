@@ -1,0 +1,29 @@
+cmake_minimum_required(VERSION 3.21)
+
+file(STRINGS include/spanstep/version.h version_line REGEX "define SPANSTEP_VERSION \"")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(spanstep VERSION ${version} LANGUAGES C CXX
+        DESCRIPTION "Modern optimizers and a lookup-table quantizer for the CPU")
+
+option(SPANSTEP_OPENMP "Use OpenMP when the host gives no executor" ON)
+option(SPANSTEP_TESTS "Build the tests" OFF)
+option(SPANSTEP_DEMO "Build the training demo" OFF)
+option(SPANSTEP_BENCHMARKS "Build the microbenchmarks" OFF)
+option(SPANSTEP_WERROR "Treat warnings as errors" OFF)
+option(SPANSTEP_INSTALL "Add install rules" ${PROJECT_IS_TOP_LEVEL})
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
+endif()
+
+include(src/cmake/dependencies.cmake)
+include(src/cmake/targets.cmake)
+add_subdirectory(src)
+
+if(SPANSTEP_DEMO OR SPANSTEP_BENCHMARKS OR SPANSTEP_TESTS)
+  add_subdirectory(bench)
+endif()
+if(SPANSTEP_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,248 @@
+/* The C99 interface, for other languages and for hosts built without exceptions.
+ *
+ * Options are JSON objects with the field names of the C++ structs. An option that is left out
+ * takes its default, an unknown one is an error, and NULL means no options. A call that returns an
+ * error has changed nothing. The C++ headers state each call's contract in full. */
+#ifndef SPANSTEP_C_API_H
+#define SPANSTEP_C_API_H
+
+/* NOLINTBEGIN(modernize-*) */
+#include <stdint.h>
+
+#include "spanstep/version.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum {
+  SPANSTEP_OK = 0,
+  SPANSTEP_SKIPPED = 1, /* The guard refused a gradient. */
+  SPANSTEP_INVALID_ARGUMENT = 2,
+  SPANSTEP_OUT_OF_MEMORY = 3,
+  SPANSTEP_UNSUPPORTED = 4,
+  SPANSTEP_INTERNAL_ERROR = 5
+} spanstep_status;
+
+enum { SPANSTEP_F32 = 0, SPANSTEP_BF16 = 1, SPANSTEP_F16 = 2 };
+
+/* Rank 1 to 3. The first `rank` entries count, outermost first; strides are in elements. */
+typedef struct {
+  void* data;
+  int32_t dtype;
+  int32_t rank;
+  int64_t shape[3];
+  int64_t strides[3];
+} spanstep_view;
+
+/* Why this thread's last call that did not return SPANSTEP_OK did not. Never NULL; valid until
+ * the thread's next call. */
+SPANSTEP_API const char* spanstep_last_error(void);
+
+SPANSTEP_API const char* spanstep_version(void);
+
+/* Dense row-major views. */
+SPANSTEP_API spanstep_view spanstep_flat(void* data, int32_t dtype, int64_t size);
+SPANSTEP_API spanstep_view spanstep_matrix(void* data, int32_t dtype, int64_t rows,
+                                           int64_t columns);
+SPANSTEP_API spanstep_view spanstep_stack(void* data, int32_t dtype, int64_t count, int64_t rows,
+                                          int64_t columns);
+/* Rows and columns exchanged. */
+SPANSTEP_API spanstep_view spanstep_transposed(spanstep_view view);
+
+/* A host's thread pool. `run` calls task(context, i, worker) for each i in [0, task_count) and
+ * returns when all have ended. Tasks that run at once get different workers in [0, workers). */
+typedef void (*spanstep_task)(void* context, int64_t index, int worker);
+typedef struct {
+  void (*run)(void* host, int64_t task_count, spanstep_task task, void* context);
+  void* host;
+  int32_t workers;
+} spanstep_executor;
+
+/* A rule's tensors for one parameter. All zeros is the state before the first step. */
+enum { SPANSTEP_MAX_STATE_TENSORS = 8 };
+typedef struct {
+  int32_t count;
+  const char* names[SPANSTEP_MAX_STATE_TENSORS];
+  spanstep_view tensors[SPANSTEP_MAX_STATE_TENSORS];
+} spanstep_state;
+
+/* ---- The optimizer ---- */
+
+typedef struct spanstep_optimizer spanstep_optimizer;
+
+/* Start from SPANSTEP_STEP_DEFAULTS: zeros are not the defaults. */
+typedef struct {
+  double lr_scale;
+  double grad_scale;
+} spanstep_step_options;
+#define SPANSTEP_STEP_DEFAULTS \
+  { 1.0, 1.0 }
+
+typedef struct {
+  int32_t applied;
+  double grad_norm;           /* Before clipping; -1 if it was not measured. */
+  int64_t bad_param;          /* The first one that the guard refused, or -1. */
+  const char* bad_param_name; /* Or NULL. Lives as long as the optimizer. */
+} spanstep_step_report;
+
+/* Options: check_finite, max_grad_norm, seed, threads, isa. */
+SPANSTEP_API spanstep_status spanstep_optimizer_create(const char* options,
+                                                       spanstep_optimizer** out);
+SPANSTEP_API void spanstep_optimizer_destroy(spanstep_optimizer* optimizer);
+/* Options that are left out keep their values. */
+SPANSTEP_API spanstep_status spanstep_optimizer_set_options(spanstep_optimizer* optimizer,
+                                                            const char* options);
+/* The struct is copied. NULL returns to OpenMP. */
+SPANSTEP_API spanstep_status spanstep_optimizer_set_executor(spanstep_optimizer* optimizer,
+                                                             const spanstep_executor* executor);
+
+/* {"rule": "muon", "lr": 0.02}, and optionally state_dtype and half_weights. Here and below, the
+ * pointer that takes an id may be NULL: ids count from 0. */
+SPANSTEP_API spanstep_status spanstep_optimizer_add_group(spanstep_optimizer* optimizer,
+                                                          const char* rule, int64_t* group);
+/* {"recipe": "RMNPGrouped", "lr_rmnp": 0.01}: adds the matrix rule's group, then its partner's. */
+SPANSTEP_API spanstep_status spanstep_optimizer_add_recipe(spanstep_optimizer* optimizer,
+                                                           const char* recipe,
+                                                           int64_t* matrix_group,
+                                                           int64_t* partner_group);
+/* {"lr": 0.01}: options that are left out keep their values. */
+SPANSTEP_API spanstep_status spanstep_optimizer_set_rule(spanstep_optimizer* optimizer,
+                                                         int64_t group, const char* rule);
+/* The JSON that would add this group again. It is valid until the next call on the optimizer. */
+SPANSTEP_API spanstep_status spanstep_optimizer_get_rule(spanstep_optimizer* optimizer,
+                                                         int64_t group, const char** rule);
+
+SPANSTEP_API spanstep_status spanstep_optimizer_add_param(spanstep_optimizer* optimizer,
+                                                          int64_t group, const char* name,
+                                                          const spanstep_view* weights,
+                                                          int64_t* param);
+/* With state in the host's memory; spanstep_rule_state describes it. */
+SPANSTEP_API spanstep_status spanstep_optimizer_add_param_with_state(
+    spanstep_optimizer* optimizer, int64_t group, const char* name, const spanstep_view* weights,
+    const spanstep_state* state, int64_t* param);
+SPANSTEP_API spanstep_status spanstep_optimizer_find_param(const spanstep_optimizer* optimizer,
+                                                           const char* name, int64_t* param);
+/* Either of `state` and `step_count` may be NULL. */
+SPANSTEP_API spanstep_status spanstep_optimizer_get_state(const spanstep_optimizer* optimizer,
+                                                          int64_t param, spanstep_state* state,
+                                                          int64_t* step_count);
+
+/* Kept until it is set again. With NULL the parameter stands still. */
+SPANSTEP_API spanstep_status spanstep_optimizer_set_grad(spanstep_optimizer* optimizer,
+                                                         int64_t param, const spanstep_view* grad);
+SPANSTEP_API spanstep_status spanstep_optimizer_set_weights(spanstep_optimizer* optimizer,
+                                                            int64_t param,
+                                                            const spanstep_view* weights);
+/* Steps write the change to `output` and leave the weights alone. NULL ends that. */
+SPANSTEP_API spanstep_status spanstep_optimizer_set_output(spanstep_optimizer* optimizer,
+                                                           int64_t param,
+                                                           const spanstep_view* output);
+
+SPANSTEP_API spanstep_status spanstep_optimizer_scratch_bytes(const spanstep_optimizer* optimizer,
+                                                              int64_t* bytes);
+/* NULL and 0 return to the optimizer's own scratch. */
+SPANSTEP_API spanstep_status spanstep_optimizer_set_scratch(spanstep_optimizer* optimizer,
+                                                            void* memory, int64_t bytes);
+
+/* `options` and `report` may be NULL. */
+SPANSTEP_API spanstep_status spanstep_optimizer_step(spanstep_optimizer* optimizer,
+                                                     const spanstep_step_options* options,
+                                                     spanstep_step_report* report);
+SPANSTEP_API spanstep_status spanstep_optimizer_step_param(spanstep_optimizer* optimizer,
+                                                           int64_t param,
+                                                           const spanstep_step_options* options,
+                                                           spanstep_step_report* report);
+/* The guard alone: SPANSTEP_SKIPPED if it would refuse these gradients. */
+SPANSTEP_API spanstep_status spanstep_optimizer_check_gradients(spanstep_optimizer* optimizer,
+                                                                double grad_scale,
+                                                                spanstep_step_report* report);
+/* The only call that writes to gradients. */
+SPANSTEP_API spanstep_status spanstep_optimizer_zero_grad(spanstep_optimizer* optimizer);
+
+/* A step's lr_scale under {"schedule": "cosine", "warmup_steps": 100, "total_steps": 5000};
+ * the other schedules are "linear" and "wsd". */
+SPANSTEP_API spanstep_status spanstep_schedule(const char* schedule, int64_t step,
+                                               double* lr_scale);
+
+/* ---- The stateless call ---- */
+
+/* A parsed rule. It never changes, so threads may share it. */
+typedef struct spanstep_rule spanstep_rule;
+
+/* Start from SPANSTEP_UPDATE_DEFAULTS. */
+typedef struct {
+  double lr_scale;
+  double grad_scale;
+  uint64_t seed;
+  const spanstep_view* output;       /* May be NULL. */
+  const spanstep_executor* executor; /* May be NULL. */
+  int32_t part;
+  int32_t parts;
+} spanstep_update_options;
+#define SPANSTEP_UPDATE_DEFAULTS \
+  { 1.0, 1.0, 0, 0, 0, 0, 1 }
+
+/* The JSON of a group, and optionally check_finite, threads and isa. */
+SPANSTEP_API spanstep_status spanstep_rule_create(const char* options, spanstep_rule** out);
+SPANSTEP_API void spanstep_rule_destroy(spanstep_rule* rule);
+SPANSTEP_API spanstep_status spanstep_rule_state_bytes(const spanstep_rule* rule,
+                                                       const spanstep_view* weights,
+                                                       int64_t* bytes);
+/* Lays the state out in `memory`, by columns if the weights are. With NULL and 0 it only describes
+ * the tensors, and the host sets each one's `data`. */
+SPANSTEP_API spanstep_status spanstep_rule_state(const spanstep_rule* rule,
+                                                 const spanstep_view* weights, void* memory,
+                                                 int64_t bytes, spanstep_state* state);
+/* Here and below, `options` may be NULL. */
+SPANSTEP_API spanstep_status spanstep_rule_scratch_bytes(const spanstep_rule* rule,
+                                                         const spanstep_view* weights,
+                                                         const spanstep_update_options* options,
+                                                         int64_t* bytes);
+/* `step` counts from 1. */
+SPANSTEP_API spanstep_status spanstep_rule_update(const spanstep_rule* rule,
+                                                  const spanstep_view* weights,
+                                                  const spanstep_view* grad,
+                                                  const spanstep_state* state, void* scratch,
+                                                  int64_t scratch_bytes, int64_t step,
+                                                  const spanstep_update_options* options);
+
+/* ---- The quantizer ---- */
+
+typedef struct spanstep_lut spanstep_lut;
+
+/* Options: bits, group_size, segment_count, refine_steps, preconditioner, precondition_strength,
+ * fit, threads, isa. */
+SPANSTEP_API spanstep_status spanstep_lut_create(const char* options, spanstep_lut** out);
+SPANSTEP_API void spanstep_lut_destroy(spanstep_lut* lut);
+SPANSTEP_API spanstep_status spanstep_lut_set_executor(spanstep_lut* lut,
+                                                       const spanstep_executor* executor);
+
+/* values: [tokens, dim] or [pages, tokens, dim]. Per page, codes: [tokens, groups, group_size];
+ * codebooks: [groups, segments, 2^bits]. This gives both lengths, in entries. */
+SPANSTEP_API spanstep_status spanstep_lut_sizes(const spanstep_lut* lut,
+                                                const spanstep_view* values, int64_t* codes,
+                                                int64_t* codebooks);
+SPANSTEP_API spanstep_status spanstep_lut_quantize(spanstep_lut* lut, const spanstep_view* values,
+                                                   uint8_t* codes, float* codebooks);
+SPANSTEP_API spanstep_status spanstep_lut_dequantize(spanstep_lut* lut, const uint8_t* codes,
+                                                     const float* codebooks,
+                                                     const spanstep_view* out);
+/* From pages of `page_tokens` tokens, as many as `out` holds from `first_token` on. */
+SPANSTEP_API spanstep_status spanstep_lut_dequantize_range(spanstep_lut* lut, const uint8_t* codes,
+                                                           const float* codebooks,
+                                                           int64_t page_tokens, int64_t first_token,
+                                                           const spanstep_view* out);
+/* One group: `codes` has the shape of `out`, and there is one codebook, one per segment of a
+ * matrix, or one per element of a flat view. */
+SPANSTEP_API spanstep_status spanstep_lut_decode_group(spanstep_lut* lut, const uint8_t* codes,
+                                                       const float* codebooks,
+                                                       int64_t codebook_count,
+                                                       const spanstep_view* out);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*) */
+
+#endif

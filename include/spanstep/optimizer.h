@@ -1,0 +1,147 @@
+// The registry: groups of named parameters that step together.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <utility>
+
+#include "spanstep/recipes.h"
+#include "spanstep/runtime.h"
+#include "spanstep/state.h"
+
+namespace spanstep {
+
+/// Ids count from 0 in the order of registration.
+enum class GroupId : std::int64_t {};
+enum class ParamId : std::int64_t {};
+
+struct OptimizerOptions {
+  /// The guard: skips a step in which a scaled gradient holds NaN, Inf or a value whose square
+  /// overflows. It costs one more read of the gradients.
+  bool check_finite = true;
+  /// Scales all gradients so that their joint norm is at most this. It shares the guard's read.
+  std::optional<double> max_grad_norm = {};
+  int threads = 0;  ///< 0 is OpenMP's default; 1 keeps to the calling thread.
+  Isa isa = Isa::automatic;
+  Executor* executor = nullptr;  ///< Used in place of OpenMP and `threads`. Not owned.
+  std::uint64_t seed = 0;        ///< Of stochastic rounding.
+};
+
+struct StepOptions {
+  double lr_scale = 1;    ///< Multiplies every group's `lr`: a schedule goes here.
+  double grad_scale = 1;  ///< Multiplies gradients as they are read: 1 / loss scale, say.
+};
+
+struct StepReport {
+  bool applied = false;  ///< False if the guard refused the gradients; then nothing has changed.
+  /// Of the scaled gradients, before clipping. Empty if neither guard nor clipping is on.
+  std::optional<double> grad_norm = {};
+  std::optional<ParamId> bad_param = {};  ///< The first parameter that the guard refused.
+  std::string_view bad_param_name = {};   ///< Lives as long as the optimizer.
+};
+
+/// A gradient to bind: a view, a span or vector, or `{}` for none. Steps only read it;
+/// `zero_grad` needs it writable.
+struct Gradient {
+  ConstView view = {};
+  bool writable = false;
+
+  Gradient() = default;
+  template <std::convertible_to<ConstView> Source>
+  Gradient(Source&& source)  // NOLINT(bugprone-forwarding-reference-overload)
+      : view(std::forward<Source>(source)), writable(std::is_convertible_v<Source, View>) {}
+};
+
+struct RecipeGroups {
+  GroupId matrix = {};
+  GroupId partner = {};
+};
+
+/// Under a recipe, matrices and stacks take the matrix rule unless marked `partner`, as embeddings
+/// and the output head should be. Flat views always take the partner.
+enum class Role { by_shape, partner };
+
+/// Not for use from two threads at once; separate optimizers are independent. Memory behind the
+/// views must stay valid while it is bound.
+class SPANSTEP_API Optimizer {
+ public:
+  explicit Optimizer(const OptimizerOptions& options = {});
+  Optimizer(Optimizer&& other) noexcept;
+  Optimizer& operator=(Optimizer&& other) noexcept;
+  ~Optimizer();
+
+  GroupId add_group(const Rule& rule, const Precision& precision = {});
+  RecipeGroups add_recipe(const Recipe& recipe, const Precision& precision = {});
+
+  /// Registers weights under a unique UTF-8 name and allocates their state.
+  ParamId add(GroupId group, std::string_view name, const View& weights,
+              const Gradient& gradient = {});
+  ParamId add(RecipeGroups groups, std::string_view name, const View& weights,
+              const Gradient& gradient = {}, Role role = Role::by_shape);
+  /// The same with state in the host's memory, which is taken as it is: zero it for a new run.
+  ParamId add(GroupId group, std::string_view name, const View& weights, const Gradient& gradient,
+              const State& state);
+
+  /// Binds a gradient until it is set again. With none, the parameter, its state and its step
+  /// count stand still.
+  void set_grad(ParamId param, const Gradient& gradient);
+  /// Rebinds the weights to other memory of the same shape and type.
+  void set_weights(ParamId param, const View& weights);
+  /// Makes steps write the parameter's change (decay included) to `output` and leave its weights
+  /// alone; `{}` ends that. `output` may be the gradient's own view.
+  void set_output(ParamId param, const View& output);
+  /// Changes a group's options. The kind of rule and the shapes of its state must stay.
+  void set_rule(GroupId group, const Rule& rule);
+  void set_options(const OptimizerOptions& options);
+
+  /// Steps every parameter that has a gradient. Only the first step allocates.
+  StepReport step(const StepOptions& options = {});
+
+  /// Calls `closure`, which fills the gradients, then steps, and returns the closure's loss.
+  template <std::invocable Closure>
+  auto step(Closure&& closure, const StepOptions& options = {}) {
+    auto loss = std::forward<Closure>(closure)();
+    step(options);
+    return loss;
+  }
+
+  /// Steps one parameter, as soon as its gradient is ready. The guard sees that gradient alone.
+  /// An error with `max_grad_norm`, which needs them all.
+  StepReport step_param(ParamId param, const StepOptions& options = {});
+
+  /// The guard's read by itself: the norm of the scaled gradients and the first bad one, if any.
+  /// `applied` is false, as nothing changes.
+  StepReport check_gradients(double grad_scale = 1);
+
+  /// Fills every bound gradient with zeros.
+  void zero_grad();
+
+  /// The scratch that a step needs with today's parameters, rules and threads.
+  [[nodiscard]] std::size_t scratch_bytes() const;
+  /// Uses the host's memory as scratch; an empty span returns to the optimizer's own.
+  void set_scratch(std::span<std::byte> memory);
+
+  [[nodiscard]] const StepReport& last_report() const;
+  [[nodiscard]] const OptimizerOptions& options() const;
+  [[nodiscard]] Isa isa() const;  ///< The instruction set in use.
+  [[nodiscard]] std::int64_t group_count() const;
+  [[nodiscard]] std::int64_t param_count() const;
+  [[nodiscard]] Rule rule(GroupId group) const;
+  [[nodiscard]] Precision precision(GroupId group) const;
+  [[nodiscard]] std::optional<ParamId> find(std::string_view name) const;
+  [[nodiscard]] std::string_view name(ParamId param) const;
+  [[nodiscard]] GroupId group(ParamId param) const;
+  [[nodiscard]] std::int64_t step_count(ParamId param) const;
+  [[nodiscard]] const State& state(ParamId param) const;
+
+ private:
+  struct Registry;
+  std::unique_ptr<Registry> registry_;
+};
+
+}  // namespace spanstep

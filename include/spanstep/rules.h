@@ -1,0 +1,103 @@
+// The update rules. docs/optimizers.md has the formulas and the credits.
+// Each yields a direction u and applies w <- (1 - lr * weight_decay) * w - lr * u.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#include "spanstep/version.h"
+
+namespace spanstep {
+
+/// Whether `eps` is added to the bias-corrected root of the second moment (PyTorch) or to the raw
+/// root (TensorFlow).
+enum class EpsMode { corrected, raw };
+
+enum class DecayMode {
+  lr,         ///< Decoupled: weights shrink by lr * weight_decay.
+  step_size,  ///< Decoupled, with the bias-corrected step size in place of lr.
+  coupled,    ///< L2: weight_decay * w joins the gradient, as in torch.optim.Adam.
+};
+
+/// `bf16` rounds wherever the PyTorch original does. It is there to reproduce that program, and is
+/// neither faster nor more accurate.
+enum class Arithmetic { f32, bf16 };
+
+/// Adam with decoupled weight decay (Loshchilov and Hutter). For any shape.
+struct AdamW {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  EpsMode eps_mode = EpsMode::corrected;
+  DecayMode decay_mode = DecayMode::lr;
+  bool bias_correction = true;
+};
+
+/// Nesterov momentum, orthogonalized by a Newton-Schulz iteration (Jordan et al.). For hidden
+/// matrices. Half of AdamW's state, and by far the most arithmetic per step.
+struct Muon {
+  double lr = 0.01;
+  double momentum = 0.95;
+  double weight_decay = 0.1;
+  std::int64_t ns_steps = 5;
+  /// Cuts the rows into this many equal matrices, such as attention heads or fused Q, K and V.
+  std::int64_t head_splits = 1;
+  Arithmetic arithmetic = Arithmetic::f32;
+};
+
+/// Momentum, partly orthogonalized tile by tile, at a cost per weight that does not grow with the
+/// matrix. Choose a `tile_size` that divides both sides: thin edge tiles get uneven updates.
+struct TiledMuon {
+  double lr = 1e-3;
+  double momentum = 0.9;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  std::int64_t tile_size = 32;
+  std::int64_t ns_steps = 5;
+};
+
+/// Nesterov momentum with each row scaled to unit length. The cheapest rule. Not for embeddings:
+/// a row goes on taking full steps long after its last gradient.
+struct Rmnp {
+  double lr = 0.005;
+  double beta = 0.95;      ///< Of the stored average.
+  double momentum = 0.95;  ///< Of the Nesterov blend of that average with the gradient.
+  double weight_decay = 0;
+};
+
+/// AdamW, with each row turned toward its first moment where its second moments are even.
+struct RowBlendAdamW {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double row_blend = 0.1;  ///< 0 is AdamW.
+  std::int64_t row_blend_warmup_steps = 600;
+};
+
+/// Adam on the sum of the moments that came with the largest recent gradients. For any shape.
+/// Steps reach about 20 times `lr`, and go on after gradients vanish.
+struct AdamCM {
+  double lr = 1e-6;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  std::int64_t buffer_capacity = 10;  ///< Each entry costs 4 bytes a weight.
+  double decay_lambda = 0.8;          ///< Multiplies the entries' priorities at every step.
+  Arithmetic arithmetic = Arithmetic::f32;
+};
+
+/// Later releases add alternatives at the end: give a visitor a generic overload.
+using Rule = std::variant<AdamW, Muon, TiledMuon, Rmnp, RowBlendAdamW, AdamCM>;
+
+/// The name that JSON options use, such as "tiled_muon".
+SPANSTEP_API const char* name_of(const Rule& rule);
+
+/// Throws an `Error` that names the first option out of its range.
+SPANSTEP_API void validate(const Rule& rule);
+
+}  // namespace spanstep

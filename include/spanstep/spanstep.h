@@ -1,0 +1,13 @@
+// The whole C++ interface, except the Eigen adapters of spanstep/eigen.h.
+#pragma once
+
+#include "spanstep/error.h"
+#include "spanstep/lut.h"
+#include "spanstep/optimizer.h"
+#include "spanstep/recipes.h"
+#include "spanstep/rules.h"
+#include "spanstep/runtime.h"
+#include "spanstep/schedule.h"
+#include "spanstep/state.h"
+#include "spanstep/update.h"
+#include "spanstep/view.h"

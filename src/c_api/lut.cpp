@@ -1,0 +1,102 @@
+#include "spanstep/lut.h"
+
+#include "c_api/boundary.h"
+#include "lut/options.h"
+#include "runtime/json.h"
+#include "runtime/views.h"
+
+using namespace spanstep;
+using namespace spanstep::c_api;
+
+struct spanstep_lut {
+  Lut lut;
+  std::unique_ptr<HostExecutor> executor = {};
+};
+
+namespace {
+
+template <class T>
+std::span<T> array_of(T* data, std::int64_t count, std::string_view name) {
+  if (count > 0) required(data, name);
+  return {data, static_cast<std::size_t>(count)};
+}
+
+void decode_range(Lut& lut, const uint8_t* codes, const float* codebooks,
+                  std::optional<std::int64_t> page_tokens, std::int64_t first, const View& out) {
+  View pages = out;
+  if (page_tokens && out.rank > 1) pages.shape[out.rank - 2] = *page_tokens;
+  const LutLayout layout = lut.layout(pages);
+  lut.dequantize_range(array_of(codes, layout.code_count(), "codes"),
+                       array_of(codebooks, layout.level_count(), "codebooks"), layout.tokens, first,
+                       out);
+}
+
+}  // namespace
+
+spanstep_status spanstep_lut_create(const char* options, spanstep_lut** out) {
+  return guarded([&] {
+    required(out, "out") = nullptr;
+    LutOptions parsed;
+    JsonOptions("lut", options).read("lut", fields_of(parsed));
+    *out = new spanstep_lut{Lut(parsed)};
+  });
+}
+
+void spanstep_lut_destroy(spanstep_lut* lut) { delete lut; }
+
+spanstep_status spanstep_lut_set_executor(spanstep_lut* lut, const spanstep_executor* executor) {
+  return guarded([&] {
+    LutOptions options = required(lut, "lut").lut.options();
+    auto adapter = std::make_unique<HostExecutor>(executor);
+    options.executor = adapter->or_null();
+    *lut = {Lut(options), std::move(adapter)};
+  });
+}
+
+spanstep_status spanstep_lut_sizes(const spanstep_lut* lut, const spanstep_view* values,
+                                   int64_t* codes, int64_t* codebooks) {
+  return guarded([&] {
+    const LutLayout layout = required(lut, "lut").lut.layout(view_of(values, "values"));
+    required(codebooks, "codebooks");
+    required(codes, "codes") = layout.code_count();
+    *codebooks = layout.level_count();
+  });
+}
+
+spanstep_status spanstep_lut_quantize(spanstep_lut* lut, const spanstep_view* values,
+                                      uint8_t* codes, float* codebooks) {
+  return guarded([&] {
+    const View view = view_of(values, "values");
+    const LutLayout layout = required(lut, "lut").lut.layout(view);
+    lut->lut.quantize(view, array_of(codes, layout.code_count(), "codes"),
+                      array_of(codebooks, layout.level_count(), "codebooks"));
+  });
+}
+
+spanstep_status spanstep_lut_dequantize(spanstep_lut* lut, const uint8_t* codes,
+                                        const float* codebooks, const spanstep_view* out) {
+  return guarded([&] {
+    decode_range(required(lut, "lut").lut, codes, codebooks, {}, 0, view_of(out, "out"));
+  });
+}
+
+spanstep_status spanstep_lut_dequantize_range(spanstep_lut* lut, const uint8_t* codes,
+                                              const float* codebooks, int64_t page_tokens,
+                                              int64_t first_token, const spanstep_view* out) {
+  return guarded([&] {
+    decode_range(required(lut, "lut").lut, codes, codebooks, page_tokens, first_token,
+                 view_of(out, "out"));
+  });
+}
+
+spanstep_status spanstep_lut_decode_group(spanstep_lut* lut, const uint8_t* codes,
+                                          const float* codebooks, int64_t codebook_count,
+                                          const spanstep_view* out) {
+  return guarded([&] {
+    const View view = view_of(out, "out");
+    check("lut", {{"codebook_count", &codebook_count, between(0, kMaxElements)}});
+    const std::int64_t levels = codebook_count << required(lut, "lut").lut.options().bits;
+    lut->lut.decode_group(array_of(codes, view.size(), "codes"),
+                          array_of(codebooks, levels, "codebooks"), view);
+  });
+}

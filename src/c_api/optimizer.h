@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "c_api/boundary.h"
+#include "spanstep/optimizer.h"
+
+struct spanstep_optimizer {
+  spanstep::Optimizer optimizer;
+  std::unique_ptr<spanstep::c_api::HostExecutor> executor = {};
+  std::string text = {};  ///< Behind the last string that a call gave out.
+};
+
+namespace spanstep::c_api {
+
+template <class Handle, class Body>
+spanstep_status with(Handle* handle, Body body) {
+  return guarded([&] { return body(required(handle, "optimizer").optimizer); });
+}
+
+}  // namespace spanstep::c_api

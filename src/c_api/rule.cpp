@@ -1,0 +1,147 @@
+#include <memory>
+
+#include "c_api/boundary.h"
+#include "c_api/state.h"
+#include "optim/rule_json.h"
+#include "runtime/cpu.h"
+#include "spanstep/schedule.h"
+#include "spanstep/update.h"
+
+using namespace spanstep;
+using namespace spanstep::c_api;
+
+struct spanstep_rule {
+  Rule rule;
+  UpdateOptions options;
+};
+
+spanstep_state c_api::to_c(const State& state) {
+  spanstep_state result = {};
+  for (const StateTensor& tensor : state.tensors()) {
+    result.names[result.count] = tensor.name.data();
+    result.tensors[result.count++] = to_c(tensor.view);
+  }
+  return result;
+}
+
+State c_api::with_views(State needed, const spanstep_state* host) {
+  const spanstep_state& given = required(host, "state");
+  if (given.count != std::ssize(needed.tensors())) {
+    fail("state: it has ", given.count, " tensors, but the rule needs ", needed.tensors().size());
+  }
+  for (int i = 0; i < given.count; ++i) {
+    StateTensor& tensor = needed.tensors()[i];
+    if (given.names[i] != nullptr && tensor.name != given.names[i]) {
+      fail("state: tensor ", i, " must be ", tensor.name);
+    }
+    tensor.view = view_of(&given.tensors[i], tensor.name);
+  }
+  return needed;
+}
+
+namespace {
+
+State state_for(const spanstep_rule* rule, const spanstep_view* weights) {
+  const spanstep_rule& parsed = required(rule, "rule");
+  return {parsed.rule, view_of(weights, "weights"), parsed.options.precision};
+}
+
+/// The rule's options and the call's together.
+class CallOptions {
+ public:
+  CallOptions(const spanstep_rule* rule, const spanstep_update_options* given)
+      : executor_(given == nullptr ? nullptr : given->executor),
+        options_(required(rule, "rule").options) {
+    if (given == nullptr) return;
+    options_.lr_scale = given->lr_scale;
+    options_.grad_scale = given->grad_scale;
+    options_.seed = given->seed;
+    options_.output = optional_view(given->output, "output");
+    options_.executor = executor_.or_null();
+    options_.part = given->part;
+    options_.parts = given->parts;
+  }
+  CallOptions(const CallOptions&) = delete;
+
+  [[nodiscard]] const UpdateOptions& get() const { return options_; }
+
+ private:
+  HostExecutor executor_;
+  UpdateOptions options_;
+};
+
+}  // namespace
+
+spanstep_status spanstep_rule_create(const char* options, spanstep_rule** out) {
+  return guarded([&] {
+    required(out, "out") = nullptr;
+    auto handle = std::make_unique<spanstep_rule>();
+    UpdateOptions& call = handle->options;
+    handle->rule = parse_rule(
+        options, call.precision,
+        runtime_fields(call.threads, call.isa).append({{"check_finite", &call.check_finite}}));
+    call.isa = resolve(call.isa);
+    *out = handle.release();
+  });
+}
+
+void spanstep_rule_destroy(spanstep_rule* rule) { delete rule; }
+
+spanstep_status spanstep_rule_state_bytes(const spanstep_rule* rule, const spanstep_view* weights,
+                                          int64_t* bytes) {
+  return guarded(
+      [&] { required(bytes, "bytes") = static_cast<int64_t>(state_for(rule, weights).bytes()); });
+}
+
+spanstep_status spanstep_rule_state(const spanstep_rule* rule, const spanstep_view* weights,
+                                    void* memory, int64_t bytes, spanstep_state* state) {
+  return guarded([&] {
+    State result = state_for(rule, weights);
+    if (memory != nullptr || bytes != 0) result.place(bytes_of(memory, bytes, "memory"));
+    required(state, "state") = to_c(result);
+  });
+}
+
+spanstep_status spanstep_rule_scratch_bytes(const spanstep_rule* rule, const spanstep_view* weights,
+                                            const spanstep_update_options* options,
+                                            int64_t* bytes) {
+  return guarded([&] {
+    const CallOptions call(rule, options);
+    required(bytes, "bytes") =
+        static_cast<int64_t>(scratch_bytes(rule->rule, view_of(weights, "weights"), call.get()));
+  });
+}
+
+spanstep_status spanstep_rule_update(const spanstep_rule* rule, const spanstep_view* weights,
+                                     const spanstep_view* grad, const spanstep_state* state,
+                                     void* scratch, int64_t scratch_bytes, int64_t step,
+                                     const spanstep_update_options* options) {
+  return guarded([&] {
+    const CallOptions call(rule, options);
+    if (update(rule->rule, view_of(weights, "weights"), view_of(grad, "grad"),
+               with_views(state_for(rule, weights), state),
+               bytes_of(scratch, scratch_bytes, "scratch"), step, call.get())) {
+      return SPANSTEP_OK;
+    }
+    return report(SPANSTEP_SKIPPED,
+                  {"the gradient holds NaN, Inf or a value whose square overflows"});
+  });
+}
+
+spanstep_status spanstep_schedule(const char* schedule, int64_t step, double* lr_scale) {
+  return guarded([&] {
+    enum Kind { cosine, linear, wsd };
+    JsonOptions json("schedule", schedule);
+    const std::size_t kind = json.take_choice("schedule", std::array{"cosine", "linear", "wsd"});
+    WsdSchedule s;
+    Fields fields = {{"warmup_steps", &s.warmup_steps},
+                     {"total_steps", &s.total_steps},
+                     {"final_scale", &s.final_scale}};
+    if (kind == wsd) fields.append({{"decay_steps", &s.decay_steps}});
+    json.read("schedule", fields);
+    double& result = required(lr_scale, "lr_scale");
+    if (kind == cosine) result = CosineSchedule{s.warmup_steps, s.total_steps, s.final_scale}(step);
+    if (kind == linear) result = LinearSchedule{s.warmup_steps, s.total_steps, s.final_scale}(step);
+    if (kind == wsd) result = s(step);
+  });
+}

@@ -1,0 +1,63 @@
+# Settings for the project's own targets. Nothing here reaches a host's.
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "spanstep builds with GCC or Clang, not ${CMAKE_CXX_COMPILER_ID}.")
+endif()
+
+set(SPANSTEP_ISAS baseline)
+set(SPANSTEP_baseline_FLAGS "")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64" AND CMAKE_SIZEOF_VOID_P EQUAL 8)
+  list(APPEND SPANSTEP_ISAS avx2 avx512)
+  set(SPANSTEP_KERNEL_FAMILY SPANSTEP_X86_KERNELS)
+  set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2)
+  set(SPANSTEP_avx2_FLAGS ${avx2} -DSPANSTEP_LEAST_LANES=8)
+  set(SPANSTEP_avx512_FLAGS ${avx2} -mavx512f -mavx512vl -mavx512dq -mavx512bw
+                            -DSPANSTEP_LEAST_LANES=16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(APPEND SPANSTEP_ISAS neon)
+  set(SPANSTEP_KERNEL_FAMILY SPANSTEP_NEON_KERNELS)
+  set(SPANSTEP_baseline_FLAGS -DSPANSTEP_PORTABLE)
+  set(SPANSTEP_neon_FLAGS -DSPANSTEP_LEAST_LANES=4)
+endif()
+
+function(spanstep_own_target target)
+  target_compile_features(${target} PRIVATE cxx_std_20)
+  set_target_properties(${target} PROPERTIES CXX_EXTENSIONS OFF)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wpedantic -Wshadow
+                         $<$<BOOL:${SPANSTEP_WERROR}>:-Werror>)
+endfunction()
+
+# For code that sees the library's insides. Its arithmetic is exact whatever the host's flags are.
+function(spanstep_internal_target target)
+  spanstep_own_target(${target})
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src
+                             ${PROJECT_SOURCE_DIR}/include)
+  target_compile_definitions(${target} PRIVATE ${SPANSTEP_KERNEL_FAMILY})
+  target_compile_options(${target} PRIVATE -fno-fast-math -fno-math-errno -ffp-contract=off
+                         -fexceptions)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON
+                        CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+endfunction()
+
+# Compiles the sources once per instruction set, and adds the objects to `target`.
+#
+# The linker keeps one copy of a weak symbol, whatever flags it was compiled with. So Eigen and
+# Highway get a namespace per instruction set, and the objects are always optimized, which inlines
+# what is left of the standard library, and kept out of link-time optimization.
+function(spanstep_add_kernels target)
+  foreach(isa ${SPANSTEP_ISAS})
+    set(objects ${target}_${isa})
+    add_library(${objects} OBJECT ${ARGN})
+    spanstep_internal_target(${objects})
+    target_include_directories(${objects} SYSTEM PRIVATE ${SPANSTEP_EIGEN_DIR}
+                               ${SPANSTEP_HIGHWAY_DIR})
+    target_compile_definitions(${objects} PRIVATE SPANSTEP_ISA=${isa} NDEBUG
+                               Eigen=spanstep_eigen_${isa} hwy=spanstep_hwy_${isa})
+    # GCC 12 warns about the undefined lanes within its own AVX-512 intrinsics.
+    target_compile_options(${objects} PRIVATE ${SPANSTEP_${isa}_FLAGS} -O2 -fno-lto
+                           -fno-strict-aliasing
+                           $<$<AND:$<CXX_COMPILER_ID:GNU>,$<STREQUAL:${isa},avx512>>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+    set_target_properties(${objects} PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
+    target_sources(${target} PRIVATE $<TARGET_OBJECTS:${objects}>)
+  endforeach()
+endfunction()

@@ -1,0 +1,115 @@
+#include "lut/codec.h"
+
+#include <cstring>
+
+#include "kernels/grid_lines.h"
+#include "lut/fit.h"
+#include "runtime/cpu.h"
+#include "runtime/views.h"
+
+namespace spanstep {
+
+Lut::Codec::Codec(const LutOptions& checked)
+    : options(checked),
+      team(checked.threads, checked.executor),
+      isa(resolve(checked.isa)),
+      kernels(kernels::lut_kernels(isa)),
+      memory(kernels::memory_kernels(isa)) {}
+
+LutLayout Lut::Codec::layout(const Extents& extent) const {
+  const auto [pages, tokens, dim] = extent;
+  const std::int64_t groups = divide_up(dim, options.group_size);
+  const double codes = static_cast<double>(pages) * static_cast<double>(tokens) *
+                       static_cast<double>(groups * options.group_size);
+  if (codes > kMaxElements) fail("lut: padded to whole groups, there are more than 2^44 values");
+  return {pages,
+          tokens,
+          groups,
+          options.group_size,
+          std::min(std::max<std::int64_t>(options.segment_count, 1), tokens),
+          std::int64_t{1} << options.bits};
+}
+
+void Lut::Codec::quantize(const ConstView& values, std::uint8_t* codes, float* codebooks) {
+  const Extents extent = extent_of(values);
+  const LutLayout shape = layout(extent);
+  if (shape.code_count() == 0) return;
+  const Segments segments = {shape.tokens, shape.segments};
+  const std::int64_t width = shape.group_size;
+  const std::int64_t most = segments.start(1) * width;
+  if (most > kMaxFitValues) {
+    fail("lut: a codebook would cover ", most,
+         " values, but the limit is 2^30; raise segment_count");
+  }
+  Carver counter;
+  const FitScratch counted(counter, most);
+  scratch.reserve(counter.bytes() * team.workers(), {"scratch"});
+
+  const Grid grid = grid_of(values);
+  const std::int64_t books = shape.pages * shape.groups * shape.segments;
+  const std::int64_t batch = divide_up(4096, most + shape.levels);
+  const auto fit = [&](std::int64_t book, const FitScratch& arrays) {
+    const std::int64_t segment = book % shape.segments;
+    const std::int64_t group = book / shape.segments % shape.groups;
+    const std::int64_t page = book / shape.segments / shape.groups;
+    const std::int64_t first = segments.start(segment);
+    const std::int64_t tokens = segments.start(segment + 1) - first;
+    const std::int64_t columns = std::min(width, extent[2] - group * width);
+    if (columns < width) std::fill_n(arrays.values, tokens * width, 0.0F);
+    memory.copy(lines_at(grid, {page, first, group * width}), {arrays.values, DType::f32, width},
+                tokens, columns);
+    fit_and_encode(options, kernels, arrays, tokens * width, codebooks + book * shape.levels);
+    std::uint8_t* out = codes + ((page * shape.tokens + first) * shape.groups + group) * width;
+    for (std::int64_t token = 0; token < tokens; ++token) {
+      std::memcpy(out + token * shape.groups * width, arrays.codes + token * width, width);
+    }
+  };
+  team.run(divide_up(books, batch), 8 * shape.code_count(), [&](std::int64_t task, int worker) {
+    Carver carver(scratch.span().data() + worker * counter.bytes());
+    const FitScratch arrays(carver, most);
+    for (std::int64_t book = task * batch; book < std::min(books, (task + 1) * batch); ++book) {
+      fit(book, arrays);
+    }
+  });
+}
+
+void Lut::Codec::decode(const LutLayout& shape, const std::uint8_t* codes, const float* codebooks,
+                        std::int64_t first_token, const Grid& out, const Extents& extent) const {
+  // Small enough for a copy on the stack, where `out` is not rows of float32.
+  constexpr std::int64_t kValues = 8192;
+  const Tiling boxes = Tiling::of_volume(extent, kValues);
+  const Segments segments = {shape.tokens, shape.segments};
+  const std::int64_t width = shape.group_size;
+  const std::int64_t row_bytes = shape.groups * width;
+  const bool direct = out.dtype == DType::f32 && out.strides[2] == 1;
+
+  const auto decode_page = [&](const Extents& at, const Extents& size, const kernels::Lines& to) {
+    for (std::int64_t line = 0, lines = 0; line < size[1]; line += lines) {
+      const std::int64_t token = first_token + at[1] + line;
+      const std::int64_t segment = segments.of_token(token);
+      lines = std::min(size[1] - line, segments.start(segment + 1) - token);
+      const std::uint8_t* row = codes + (at[0] * shape.tokens + token) * row_bytes;
+      for (std::int64_t done = 0, length = 0; done < size[2]; done += length) {
+        const std::int64_t column = at[2] + done;
+        const std::int64_t book =
+            (at[0] * shape.groups + column / width) * shape.segments + segment;
+        length = std::min(size[2] - done, width - column % width);
+        kernels.decode(row + column, row_bytes, codebooks + book * shape.levels,
+                       static_cast<int>(shape.levels),
+                       static_cast<float*>(to.data) + line * to.stride + done, to.stride, lines,
+                       length);
+      }
+    }
+  };
+  team.run(boxes.count(), volume(extent) / 2, [&](std::int64_t task, int /*worker*/) {
+    const Box box = boxes.box(task);
+    std::array<float, kValues> buffer;
+    const kernels::Lines copy = {buffer.data(), DType::f32, box.size[2]};
+    for (Extents at = box.first; at[0] < box.first[0] + box.size[0]; ++at[0]) {
+      decode_page(at, box.size, direct ? lines_at(out, at) : copy);
+      if (!direct) memory.copy(copy, lines_at(out, at), box.size[1], box.size[2]);
+    }
+  });
+}
+
+}  // namespace spanstep

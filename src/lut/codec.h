@@ -1,0 +1,49 @@
+// What a `Lut` holds, and the geometry of its pages.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/lut_kernels.h"
+#include "kernels/memory_kernels.h"
+#include "runtime/grid.h"
+#include "runtime/team.h"
+#include "spanstep/lut.h"
+
+namespace spanstep {
+
+/// Tokens cut into runs whose lengths differ by at most one, the longer ones first.
+struct Segments {
+  std::int64_t tokens = 0;
+  std::int64_t count = 1;
+
+  [[nodiscard]] std::int64_t start(std::int64_t segment) const {
+    return segment * (tokens / count) + std::min(segment, tokens % count);
+  }
+
+  [[nodiscard]] std::int64_t of_token(std::int64_t token) const {
+    const std::int64_t shorter = tokens / count;
+    const std::int64_t longer_ones = tokens % count;
+    return token < start(longer_ones) ? token / (shorter + 1) : (token - longer_ones) / shorter;
+  }
+};
+
+struct Lut::Codec {
+  explicit Codec(const LutOptions& checked);
+
+  [[nodiscard]] LutLayout layout(const Extents& extent) const;
+
+  void quantize(const ConstView& values, std::uint8_t* codes, float* codebooks);
+
+  /// `out` is [pages, tokens from `first_token` on, dim].
+  void decode(const LutLayout& layout, const std::uint8_t* codes, const float* codebooks,
+              std::int64_t first_token, const Grid& out, const Extents& extent) const;
+
+  LutOptions options;
+  Team team;
+  Isa isa;
+  const kernels::LutKernels& kernels;
+  const kernels::MemoryKernels& memory;
+  Buffer scratch;
+};
+
+}  // namespace spanstep

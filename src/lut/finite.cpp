@@ -1,0 +1,32 @@
+#include "lut/finite.h"
+
+#include <atomic>
+#include <cmath>
+
+#include "kernels/grid_lines.h"
+#include "runtime/views.h"
+
+namespace spanstep {
+
+void check_finite(const ConstView& values, const Subject& subject, const Team& team,
+                  const kernels::MemoryKernels& memory) {
+  const Sweep sweep(values);
+  std::atomic<bool> finite = true;
+  team.run(sweep.tiling.count(), values.size() / 4, [&](std::int64_t task, int /*worker*/) {
+    if (!std::isfinite(sum_squares(memory, sweep, task))) finite = false;
+  });
+  if (finite) return;
+
+  const Grid grid = grid_of(values);
+  const Tiling elements(extent_of(values), {1, 1, 1});
+  for (std::int64_t index = 0; index < elements.count(); ++index) {
+    const Extents at = elements.box(index).first;
+    const float value = read_element(grid.address(at), grid.dtype);
+    if (std::isfinite(value)) continue;
+    ConstView place = values;
+    std::copy(at.end() - values.rank, at.end(), place.shape.begin());
+    fail(subject, ": element ", shape_text(place), " is ", value, ", but must be finite");
+  }
+}
+
+}  // namespace spanstep

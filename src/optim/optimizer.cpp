@@ -1,0 +1,179 @@
+#include "spanstep/optimizer.h"
+
+#include "optim/gradients.h"
+#include "optim/registry.h"
+#include "optim/state_check.h"
+#include "runtime/views.h"
+
+namespace spanstep {
+
+Optimizer::Optimizer(const OptimizerOptions& options) : registry_(std::make_unique<Registry>()) {
+  set_options(options);
+}
+
+Optimizer::Optimizer(Optimizer&& other) noexcept = default;
+Optimizer& Optimizer::operator=(Optimizer&& other) noexcept = default;
+Optimizer::~Optimizer() = default;
+
+GroupId Optimizer::add_group(const Rule& rule, const Precision& precision) {
+  validate(rule);
+  check_options(name_of(rule), precision);
+  registry_->groups.emplace_back(rule, precision);
+  return GroupId(group_count() - 1);
+}
+
+RecipeGroups Optimizer::add_recipe(const Recipe& recipe, const Precision& precision) {
+  const RecipeRules rules = rules_of(recipe);
+  const GroupId matrix = add_group(rules.matrix, precision);
+  try {
+    return {matrix, add_group(rules.partner, precision)};
+  } catch (...) {
+    registry_->groups.pop_back();
+    throw;
+  }
+}
+
+ParamId Optimizer::add(GroupId group, std::string_view name, const View& weights,
+                       const Gradient& gradient) {
+  return registry_->add(group, name, weights, gradient, nullptr);
+}
+
+ParamId Optimizer::add(RecipeGroups groups, std::string_view name, const View& weights,
+                       const Gradient& gradient, Role role) {
+  const bool is_matrix = role == Role::by_shape && weights.rank > 1;
+  return add(is_matrix ? groups.matrix : groups.partner, name, weights, gradient);
+}
+
+ParamId Optimizer::add(GroupId group, std::string_view name, const View& weights,
+                       const Gradient& gradient, const State& state) {
+  return registry_->add(group, name, weights, gradient, &state);
+}
+
+void Optimizer::set_grad(ParamId param, const Gradient& gradient) {
+  const std::size_t index = registry_->index_of(param);
+  Parameter& target = registry_->params[index];
+  registry_->rebind(index, {target.binding.weights, gradient.view, target.binding.output});
+  target.gradient_is_writable = gradient.writable;
+}
+
+void Optimizer::set_weights(ParamId param, const View& weights) {
+  const std::size_t index = registry_->index_of(param);
+  const Parameter& target = registry_->params[index];
+  const Subject subject = {"weights", target.name};
+  const View& old = target.binding.weights;
+  check_writable(weights, subject);
+  if (!same_shape(weights, old) || weights.dtype != old.dtype) {
+    fail(subject, ": the new view is ", name_of(weights.dtype), shape_text(weights),
+         ", but must stay ", name_of(old.dtype), shape_text(old));
+  }
+  registry_->params[index].binding.weights = weights;
+  registry_->rebuild_job(index);
+  registry_->weights_moved = true;
+}
+
+void Optimizer::set_output(ParamId param, const View& output) {
+  const std::size_t index = registry_->index_of(param);
+  const Binding& old = registry_->params[index].binding;
+  registry_->rebind(index, {old.weights, old.gradient, output});
+}
+
+void Optimizer::set_rule(GroupId group, const Rule& rule) {
+  Group& target = registry_->groups[registry_->index_of(group)];
+  if (rule.index() != target.rule.index()) {
+    fail("group ", static_cast<std::int64_t>(group), " is ", name_of(target.rule),
+         " and cannot become ", name_of(rule));
+  }
+  validate(rule);
+  for (const Parameter& param : registry_->params) {
+    if (param.group != group) continue;
+    check_fit(rule, param.binding.weights, param.name);
+    if (!same_tensors(param.state, State(rule, param.binding.weights, target.precision))) {
+      fail(name_of(rule), ": the new options would change the shape of the ",
+           Subject{"state", param.name}, "; buffer_capacity is fixed once a group has parameters");
+    }
+  }
+  target.rule = rule;
+  target.plan = Plan(target.rule);
+  for (std::size_t index = 0; index < registry_->params.size(); ++index) {
+    if (registry_->params[index].group == group) registry_->rebuild_job(index);
+  }
+  registry_->needs.reset();
+}
+
+void Optimizer::set_options(const OptimizerOptions& options) { registry_->configure(options); }
+
+StepReport Optimizer::step(const StepOptions& options) {
+  return registry_->step(registry_->jobs, options);
+}
+
+StepReport Optimizer::step_param(ParamId param, const StepOptions& options) {
+  const std::size_t index = registry_->index_of(param);
+  if (registry_->options.max_grad_norm) {
+    fail(
+        "step_param cannot honor max_grad_norm, which needs every gradient; unset it, and clip "
+        "through grad_scale");
+  }
+  return registry_->step(std::span(registry_->jobs).subspan(index, 1), options);
+}
+
+StepReport Optimizer::check_gradients(double grad_scale) {
+  return registry_->inspect(registry_->assemble({.grad_scale = grad_scale}), registry_->jobs, true);
+}
+
+void Optimizer::zero_grad() {
+  for (const Parameter& param : registry_->params) {
+    if (param.binding.gradient.rank > 0 && !param.gradient_is_writable) {
+      fail("zero_grad: the ", Subject{"gradient", param.name}, " was bound as const");
+    }
+  }
+  zero_gradients(registry_->assemble({}), registry_->jobs);
+}
+
+std::size_t Optimizer::scratch_bytes() const {
+  return registry_->count_needs().bytes(registry_->team.workers());
+}
+
+void Optimizer::set_scratch(std::span<std::byte> memory) {
+  if (!memory.empty()) {
+    static_cast<void>(registry_->count_needs().carve(memory, registry_->team.workers()));
+    registry_->own_scratch = {};
+  }
+  registry_->host_scratch = memory;
+}
+
+const StepReport& Optimizer::last_report() const { return registry_->report; }
+const OptimizerOptions& Optimizer::options() const { return registry_->options; }
+Isa Optimizer::isa() const { return registry_->isa; }
+std::int64_t Optimizer::group_count() const { return std::ssize(registry_->groups); }
+std::int64_t Optimizer::param_count() const { return std::ssize(registry_->params); }
+
+Rule Optimizer::rule(GroupId group) const {
+  return registry_->groups[registry_->index_of(group)].rule;
+}
+
+Precision Optimizer::precision(GroupId group) const {
+  return registry_->groups[registry_->index_of(group)].precision;
+}
+
+std::optional<ParamId> Optimizer::find(std::string_view name) const {
+  const auto entry = registry_->ids.find(name);
+  return entry == registry_->ids.end() ? std::nullopt : std::optional(entry->second);
+}
+
+std::string_view Optimizer::name(ParamId param) const {
+  return registry_->params[registry_->index_of(param)].name;
+}
+
+GroupId Optimizer::group(ParamId param) const {
+  return registry_->params[registry_->index_of(param)].group;
+}
+
+std::int64_t Optimizer::step_count(ParamId param) const {
+  return registry_->jobs[registry_->index_of(param)].step;
+}
+
+const State& Optimizer::state(ParamId param) const {
+  return registry_->params[registry_->index_of(param)].state;
+}
+
+}  // namespace spanstep

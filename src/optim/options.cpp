@@ -1,0 +1,24 @@
+#include "optim/options.h"
+
+namespace spanstep {
+
+Fields fields_of(OptimizerOptions& options) {
+  return runtime_fields(options.threads, options.isa)
+      .append({{"check_finite", &options.check_finite},
+               {"max_grad_norm", &options.max_grad_norm, kPositive},
+               {"seed", &options.seed}});
+}
+
+Fields fields_of(StepOptions& options) {
+  return {{"lr_scale", &options.lr_scale}, {"grad_scale", &options.grad_scale}};
+}
+
+Fields fields_of(UpdateOptions& options) {
+  return runtime_fields(options.threads, options.isa)
+      .append({{"lr_scale", &options.lr_scale},
+               {"grad_scale", &options.grad_scale},
+               {"part", &options.part},
+               {"parts", &options.parts, at_least(1)}});
+}
+
+}  // namespace spanstep

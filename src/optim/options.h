@@ -1,0 +1,18 @@
+// The field tables of the options that are not a rule's.
+#pragma once
+
+#include "runtime/fields.h"
+#include "spanstep/optimizer.h"
+#include "spanstep/update.h"
+
+namespace spanstep {
+
+Fields fields_of(OptimizerOptions& options);
+Fields fields_of(StepOptions& options);
+Fields fields_of(UpdateOptions& options);
+Fields fields_of(Recipe& recipe);
+
+inline constexpr std::array<const char*, std::variant_size_v<Recipe>> kRecipeNames = {
+    "HybridMuonAdamW", "RMNPGrouped", "AdaptiveRowTAdamW", "OfficialMuonWithAuxAdam", "AdamCM"};
+
+}  // namespace spanstep

@@ -1,0 +1,158 @@
+#include "optim/pieces.h"
+
+#include <numeric>
+
+namespace spanstep {
+namespace {
+
+using kernels::Region;
+
+/// The side of a region whose operands stay in L2 while it is computed.
+constexpr std::int64_t kLargestRegion = 128;
+
+/// Runs the phases of a piece as plain loops.
+struct Alone {
+  Worker& worker;
+
+  [[nodiscard]] static std::int64_t workers() { return 1; }
+  [[nodiscard]] const Kernels& kernels() const { return worker.kernels(); }
+
+  template <class Body>
+  void run(std::int64_t count, std::int64_t /*cost*/, Body body) const {
+    for (std::int64_t task = 0; task < count; ++task) body(task, worker);
+  }
+};
+
+struct Together {
+  const Team& team;
+  const StepSettings& settings;
+  const WorkerScratch& scratch;
+
+  [[nodiscard]] std::int64_t workers() const { return team.workers(); }
+  [[nodiscard]] const Kernels& kernels() const { return settings.kernels; }
+
+  template <class Body>
+  void run(std::int64_t count, std::int64_t cost, Body body) const {
+    team.run(count, cost, [&](std::int64_t task, int index) {
+      Worker worker(settings, scratch.staging(index));
+      body(task, worker);
+    });
+  }
+};
+
+/// Cuts results into regions, one task each.
+template <class Runner>
+struct MatrixEngine {
+  const Runner& runner;
+
+  void multiply(const kernels::Product& product, std::int64_t rows, std::int64_t columns) const {
+    for_each_region(rows, columns, divide_up(product.depth, 64), [&](const Region& region) {
+      runner.kernels().matrices.multiply(product, region);
+    });
+  }
+
+  void scale(const kernels::Scaling& scaling, std::int64_t rows, std::int64_t columns) const {
+    for_each_region(rows, columns, 1, [&](const Region& region) {
+      runner.kernels().matrices.scale(scaling, region);
+    });
+  }
+
+  template <class Body>
+  void for_each_region(std::int64_t rows, std::int64_t columns, std::int64_t cost_per_value,
+                       Body body) const {
+    rows = padded(rows);
+    columns = padded(columns);
+    const auto count = [&](std::int64_t side) {
+      return divide_up(rows, side) * divide_up(columns, side);
+    };
+    std::int64_t side = kLargestRegion;
+    while (side > kernels::kPatch && count(side) < 16 * (runner.workers() - 1)) side /= 2;
+    const std::int64_t across = divide_up(columns, side);
+    runner.run(count(side), rows * columns * cost_per_value, [&](std::int64_t task, Worker&) {
+      const std::int64_t row = task / across * side;
+      const std::int64_t column = task % across * side;
+      body(Region{row, std::min(rows, row + side), column, std::min(columns, column + side)});
+    });
+  }
+};
+
+/// What X is multiplied by before the first step.
+float normalizer(const Iteration& iteration, double squared_norm) {
+  const auto round = [&](double x) {
+    return iteration.round_bf16 ? to_float(to_bf16(static_cast<float>(x))) : x;
+  };
+  const double norm = round(round(std::sqrt(squared_norm)) + round(iteration.norm_added));
+  const double divisor = std::max(norm, iteration.norm_floor);
+  return static_cast<float>(1 / std::max(divisor, 0x1p-126));
+}
+
+template <class Runner>
+void update_piece(const Job& job, std::int64_t index, std::byte* memory, const Runner& runner) {
+  const Iteration& iteration = job.plan->method.iteration;
+  const Box piece = job.tiling.box(index);
+  const Extents origin = job.oriented(piece.first);
+  const std::int64_t lines = job.oriented(piece.size)[1];
+  const std::int64_t length = job.oriented(piece.size)[2];
+  const std::int64_t values = lines * length;
+  Carver carver(memory);
+  const PieceScratch scratch(carver, piece.size);
+
+  // `work` holds the piece as it is walked: by rows or by columns.
+  kernels::Matrix work = {scratch.wholes[1], padded_stride(length)};
+  const Tiling strips = Tiling::of_volume(job.oriented(piece.size));
+  const auto for_each_strip = [&](Touch touch, auto body) {
+    runner.run(strips.count(), values, [&](std::int64_t task, Worker& worker) {
+      Box box = strips.box(task);
+      float* start = work.data + box.first[1] * work.stride + box.first[2];
+      for (int axis = 0; axis < 3; ++axis) box.first[axis] += origin[axis];
+      worker.for_each_block(job, box, touch, [&](kernels::Block& block, std::int64_t) {
+        block.work = {start, DType::f32, work.stride};
+        body(block, worker.coefficients(job), task);
+      });
+    });
+  };
+  const kernels::RuleKernels& rules = runner.kernels().rules;
+  for_each_strip(Touch::gradient, [&](const auto& block, const auto& c, std::int64_t task) {
+    scratch.partials[task] = rules.load_momentum(block, c);
+  });
+  const double squares = std::accumulate(scratch.partials, scratch.partials + strips.count(), 0.0);
+
+  // A square piece is turned so that Y is the same for every layout: X itself, or, to follow
+  // PyTorch's roundings, its transpose.
+  const bool turned = lines == length ? job.by_columns != iteration.round_bf16 : lines < length;
+  const std::int64_t side = std::min(lines, length);
+  const std::int64_t height = std::max(lines, length);
+  MatrixEngine<Runner> engine = {runner};
+  engine.scale({{scratch.wholes[0], padded_stride(side)},
+                work,
+                normalizer(iteration, squares),
+                turned,
+                iteration.round_bf16},
+               height, side);
+  const kernels::Matrix y = NewtonSchulz(engine, scratch, height, side).run(iteration);
+  if (turned) {
+    work.data = scratch.wholes[y.data == scratch.wholes[0] ? 1 : 0];
+    engine.scale({.out = work, .in = y, .transposed = true}, lines, length);
+  } else {
+    work = y;
+  }
+
+  const auto scale = static_cast<float>(
+      iteration.scale(static_cast<double>(piece.size[1]), static_cast<double>(piece.size[2])));
+  for_each_strip(Touch::weights, [&](const auto& block, const auto& c, std::int64_t) {
+    rules.apply_work(block, c, scale);
+  });
+}
+
+}  // namespace
+
+void update_piece_alone(const Job& job, std::int64_t piece, std::byte* scratch, Worker& worker) {
+  update_piece(job, piece, scratch, Alone{worker});
+}
+
+void update_piece_together(const Job& job, std::int64_t piece, std::byte* scratch, const Team& team,
+                           const StepSettings& settings, const WorkerScratch& workers) {
+  update_piece(job, piece, scratch, Together{team, settings, workers});
+}
+
+}  // namespace spanstep

@@ -1,0 +1,178 @@
+#include "optim/registry.h"
+
+#include "optim/gradients.h"
+#include "optim/options.h"
+#include "optim/state_check.h"
+#include "optim/step.h"
+#include "runtime/cpu.h"
+#include "runtime/names.h"
+#include "runtime/views.h"
+
+namespace spanstep {
+namespace {
+
+template <class Id>
+std::size_t index_within(Id id, std::size_t count, std::string_view kind) {
+  if (static_cast<std::uint64_t>(id) >= count) {
+    fail(kind, " id is ", static_cast<std::int64_t>(id), ", but this optimizer has ", count, ' ',
+         kind, 's');
+  }
+  return static_cast<std::size_t>(id);
+}
+
+[[noreturn]] void fail_shared(std::string_view name, std::string_view other) {
+  fail(Subject{"weights", name}, ": they share memory with those of \"", other,
+       "\"; register tied weights once, with the sum of their gradients");
+}
+
+template <class T>
+void make_room(std::vector<T>& list) {
+  if (list.size() == list.capacity()) list.reserve(2 * list.size() + 8);
+}
+
+}  // namespace
+
+void Optimizer::Registry::configure(const OptimizerOptions& wanted) {
+  check_options("optimizer", wanted);
+  const Isa resolved = resolve(wanted.isa);
+  team = Team(wanted.threads, wanted.executor);
+  isa = resolved;
+  options = wanted;
+}
+
+std::size_t Optimizer::Registry::index_of(GroupId group) const {
+  return index_within(group, groups.size(), "group");
+}
+
+std::size_t Optimizer::Registry::index_of(ParamId param) const {
+  return index_within(param, params.size(), "parameter");
+}
+
+ParamId Optimizer::Registry::add(GroupId group_id, std::string_view name, const View& weights,
+                                 const Gradient& gradient, const State* host_state) {
+  const Group& group = groups[index_of(group_id)];
+  check_name(name);
+  if (ids.contains(name)) fail("a parameter named \"", name, "\" is already registered");
+  check_writable(weights, {"weights", name});
+  check_fit(group.rule, weights, name);
+  Parameter param = {std::string(name),
+                     group_id,
+                     {weights, gradient.view},
+                     gradient.writable,
+                     State(group.rule, weights, group.precision),
+                     {}};
+  check_binding(param.binding, name);
+  const AddressRange range = address_range(weights);
+  for (const Claim& claim : claims) {
+    if (!weights_moved && claim.range.meets(range) &&
+        overlaps(weights, params[claim.param].binding.weights)) {
+      fail_shared(name, params[claim.param].name);
+    }
+  }
+  if (host_state != nullptr) {
+    check_state(*host_state, param.state, weights, name);
+    param.state = *host_state;
+  } else {
+    param.memory = Buffer(param.state.bytes(), {"state", name});
+    param.state.place(param.memory.span());
+  }
+
+  const std::size_t index = params.size();
+  make_room(jobs);
+  make_room(claims);
+  params.push_back(std::move(param));
+  try {
+    ids.emplace(params.back().name, ParamId(index));
+  } catch (...) {
+    params.pop_back();
+    throw;
+  }
+  claims.push_back({range, index});
+  jobs.emplace_back().identity = hash_name(name);
+  rebuild_job(index);
+  needs.reset();
+  return ParamId(index);
+}
+
+void Optimizer::Registry::rebind(std::size_t param, const Binding& binding) {
+  check_binding(binding, params[param].name);
+  params[param].binding = binding;
+  rebuild_job(param);
+}
+
+void Optimizer::Registry::rebuild_job(std::size_t param) {
+  const Parameter& source = params[param];
+  Job job(groups[index_of(source.group)].plan, source.binding, source.state);
+  job.step = jobs[param].step;
+  job.identity = jobs[param].identity;
+  jobs[param] = job;
+}
+
+ScratchNeeds Optimizer::Registry::count_needs() const {
+  ScratchNeeds result;
+  for (const Parameter& param : params) {
+    result.add(groups[index_of(param.group)].plan.method, param.binding.weights);
+  }
+  return result;
+}
+
+// Not when weights are rebound, but at the next step: until all have moved, one parameter's new
+// memory may well be another's old.
+void Optimizer::Registry::check_claims() {
+  for (Claim& claim : claims) {
+    const Parameter& param = params[claim.param];
+    check_binding(param.binding, param.name);
+    claim.range = address_range(param.binding.weights);
+  }
+  std::ranges::sort(claims, {}, [](const Claim& claim) { return claim.range.begin; });
+  for (auto low = claims.begin(); low != claims.end(); ++low) {
+    for (auto high = low + 1; high != claims.end() && high->range.begin < low->range.end; ++high) {
+      const Parameter& a = params[std::max(low->param, high->param)];
+      const Parameter& b = params[std::min(low->param, high->param)];
+      if (overlaps(a.binding.weights, b.binding.weights)) fail_shared(a.name, b.name);
+    }
+  }
+  weights_moved = false;
+}
+
+Crew Optimizer::Registry::assemble(const StepOptions& step) {
+  check_options("step", step);
+  if (!needs) needs = count_needs();
+  if (host_scratch.empty()) own_scratch.reserve(needs->bytes(team.workers()), {"scratch"});
+  return {team,
+          {Kernels(isa), step.lr_scale, step.grad_scale, options.seed},
+          needs->carve(host_scratch.empty() ? own_scratch.span() : host_scratch, team.workers())};
+}
+
+StepReport Optimizer::Registry::inspect(const Crew& crew, std::span<Job> some, bool guards) {
+  measure_gradients(crew, some, true);
+  const Verdict verdict = judge_gradients(some, crew.settings.grad_scale);
+  StepReport result = {.grad_norm = verdict.norm};
+  if (guards && verdict.bad_job) {
+    const std::size_t index = &some[*verdict.bad_job] - jobs.data();
+    result.bad_param = ParamId(index);
+    result.bad_param_name = params[index].name;
+  }
+  return result;
+}
+
+StepReport Optimizer::Registry::step(std::span<Job> some, const StepOptions& step) {
+  if (weights_moved) check_claims();
+  Crew crew = assemble(step);
+  report = {};
+  if (options.check_finite || options.max_grad_norm) {
+    report = inspect(crew, some, options.check_finite);
+    if (report.bad_param) return report;
+  } else if (std::ranges::any_of(
+                 groups, [](const Group& g) { return g.plan.method.memory.capacity > 0; })) {
+    measure_gradients(crew, some, false);
+  }
+  if (options.max_grad_norm) {
+    crew.settings.grad_scale *= std::min(1.0, *options.max_grad_norm / (*report.grad_norm + 1e-6));
+  }
+  take_step(crew, some);
+  report.applied = true;
+  return report;
+}
+
+}  // namespace spanstep

@@ -1,0 +1,79 @@
+// What an `Optimizer` holds.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "optim/phase.h"
+#include "runtime/overlap.h"
+#include "spanstep/optimizer.h"
+
+namespace spanstep {
+
+struct Group {
+  Group(Rule options, const Precision& storage)
+      : rule(std::move(options)), precision(storage), plan(rule) {}
+  Group(const Group&) = delete;
+
+  Rule rule;
+  Precision precision;
+  Plan plan;
+};
+
+struct Parameter {
+  std::string name;
+  GroupId group = {};
+  Binding binding;
+  bool gradient_is_writable = false;
+  State state;
+  Buffer memory;  ///< Empty if the state is the host's.
+};
+
+/// A parameter's weights, for finding those that share memory.
+struct Claim {
+  AddressRange range;
+  std::size_t param = 0;
+};
+
+struct Optimizer::Registry {
+  void configure(const OptimizerOptions& wanted);
+
+  [[nodiscard]] std::size_t index_of(GroupId group) const;
+  [[nodiscard]] std::size_t index_of(ParamId param) const;
+
+  ParamId add(GroupId group, std::string_view name, const View& weights, const Gradient& gradient,
+              const State* host_state);
+  void rebind(std::size_t param, const Binding& binding);
+  void rebuild_job(std::size_t param);
+  [[nodiscard]] ScratchNeeds count_needs() const;
+
+  /// Does all that can fail before a pass over the parameters.
+  Crew assemble(const StepOptions& step);
+  StepReport inspect(const Crew& crew, std::span<Job> some, bool guards);
+  StepReport step(std::span<Job> some, const StepOptions& step);
+
+  OptimizerOptions options;
+  Team team{1, nullptr};
+  Isa isa = Isa::baseline;
+
+  // Deques, because jobs, reports and `ids` point into their elements.
+  std::deque<Group> groups;
+  std::deque<Parameter> params;
+  std::vector<Job> jobs;
+  std::map<std::string_view, ParamId> ids;
+
+  std::vector<Claim> claims;
+  bool weights_moved = false;
+
+  std::optional<ScratchNeeds> needs;
+  Buffer own_scratch;
+  std::span<std::byte> host_scratch;
+  StepReport report;
+
+ private:
+  void check_claims();
+};
+
+}  // namespace spanstep

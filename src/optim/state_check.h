@@ -1,0 +1,20 @@
+#pragma once
+
+#include "spanstep/state.h"
+
+namespace spanstep {
+
+/// Throws unless `given` has the tensors of `needed`, in usable memory apart from the weights'.
+void check_state(const State& given, const State& needed, const ConstView& weights,
+                 std::string_view name);
+
+/// Whether both have the same names, types and shapes.
+bool same_tensors(const State& a, const State& b);
+
+/// Null if there is no such tensor.
+const View* find_tensor(const State& state, std::string_view name);
+
+/// The first slot of a buffer, which has the shape of the weights.
+View first_slot(const View& slots, const ConstView& weights);
+
+}  // namespace spanstep

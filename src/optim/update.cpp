@@ -1,0 +1,69 @@
+#include "spanstep/update.h"
+
+#include "optim/gradients.h"
+#include "optim/options.h"
+#include "optim/state_check.h"
+#include "optim/step.h"
+#include "runtime/cpu.h"
+#include "runtime/views.h"
+
+namespace spanstep {
+namespace {
+
+/// A caller that has a part is itself one of the host's threads.
+Team team_for(const UpdateOptions& options) {
+  check_options("update", options);
+  if (options.part >= options.parts) {
+    fail("update: part is ", options.part, ", but must be below parts, ", options.parts);
+  }
+  return options.parts > 1 ? Team(1, nullptr) : Team(options.threads, options.executor);
+}
+
+ScratchNeeds needs_of(const Rule& rule, const ConstView& weights) {
+  validate(rule);
+  check_shape(weights, {"weights"});
+  check_fit(rule, weights, {});
+  ScratchNeeds needs;
+  needs.add(method_of(rule), weights);
+  return needs;
+}
+
+}  // namespace
+
+std::size_t scratch_bytes(const Rule& rule, const ConstView& weights,
+                          const UpdateOptions& options) {
+  return needs_of(rule, weights).bytes(team_for(options).workers());
+}
+
+bool update(const Rule& rule, const View& weights, const ConstView& gradient, const State& state,
+            std::span<std::byte> scratch, std::int64_t step, const UpdateOptions& options) {
+  const Team team = team_for(options);
+  const ScratchNeeds needs = needs_of(rule, weights);
+  if (step < 1) fail("update: step is ", step, ", but counts from 1");
+  check_writable(weights, {"weights"});
+  check_shape(gradient, {"gradient"});
+  const Binding binding = {weights, gradient, options.output};
+  check_binding(binding, {});
+  check_state(state, State(rule, weights, options.precision), weights, {});
+  if (options.parts > 1 && options.check_finite && same_view(options.output, gradient)) {
+    fail(
+        "update: with parts, check_finite would read a gradient that other parts overwrite as "
+        "their output; turn it off, or give the output its own memory");
+  }
+  const Crew crew = {
+      team,
+      {Kernels(resolve(options.isa)), options.lr_scale, options.grad_scale, options.seed},
+      needs.carve(scratch, team.workers())};
+
+  const Plan plan(rule);
+  Job job(plan, binding, state);
+  job.step = step - 1;
+  const std::span jobs(&job, 1);
+  if (options.check_finite || options.part == 0)
+    measure_gradients(crew, jobs, options.check_finite);
+  if (options.check_finite && judge_gradients(jobs, options.grad_scale).bad_job) return false;
+  take_step(crew, jobs, {options.part, options.parts});
+  return true;
+}
+
+}  // namespace spanstep

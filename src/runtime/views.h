@@ -1,0 +1,42 @@
+// Checks on the views that callers pass.
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "runtime/fail.h"
+#include "spanstep/view.h"
+
+namespace spanstep {
+
+inline constexpr std::array<const char*, 3> kDTypeNames = {"f32", "bf16", "f16"};
+
+/// The most elements that a view may hold or span. Sizes derived from it fit 64 bits.
+inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 44;
+
+const char* name_of(DType dtype);
+
+/// Such as "[3, 4]".
+std::string shape_text(const ConstView& view);
+
+bool same_shape(const ConstView& a, const ConstView& b);
+
+/// Whether both name the same elements in the same order.
+bool same_view(const ConstView& a, const ConstView& b);
+
+/// Checks type, rank and sides.
+void check_shape(const ConstView& view, const Subject& subject);
+
+/// Also checks the pointer and the strides.
+void check_readable(const ConstView& view, const Subject& subject);
+
+/// Also checks that no two elements share memory.
+void check_writable(const ConstView& view, const Subject& subject);
+
+/// `view` with the strides of dense row-major storage.
+View row_major(View view);
+
+/// Reads one element anywhere in memory.
+float read_element(const void* address, DType dtype);
+
+}  // namespace spanstep
