@@ -46,7 +46,6 @@ void measure_gradients(const Crew& crew, std::span<Job> jobs, bool all) {
         static_cast<double*>(job.partials)[task] =
             sum_squares(worker.kernels().memory, job.sweep, task);
       });
-  const FloatMode mode;
   for (Job& job : jobs) {
     if (!wanted(job)) continue;
     const auto* partials = static_cast<const double*>(job.partials);
@@ -55,7 +54,6 @@ void measure_gradients(const Crew& crew, std::span<Job> jobs, bool all) {
 }
 
 Verdict judge_gradients(std::span<const Job> jobs, double grad_scale) {
-  const FloatMode mode;
   Verdict verdict;
   double squares = 0;
   for (std::size_t i = 0; i < jobs.size(); ++i) {

@@ -7,11 +7,12 @@
 
 namespace spanstep {
 
-/// What the functions of a step share.
+/// What the functions of a step share. While it exists, its thread is in the library's float mode.
 struct Crew {
   const Team& team;
   StepSettings settings;
   Scratch scratch;
+  FloatMode mode{};
 };
 
 /// A job's part in a phase.

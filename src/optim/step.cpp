@@ -78,7 +78,6 @@ void update_rows(const Job& job, std::int64_t task, RowPass pass, Worker& worker
 
 /// Leaves each row's totals in the place of its first part.
 void add_row_parts(const Job& job) {
-  const FloatMode mode;
   const std::int64_t parts = job.tiling.counts()[2];
   auto* row = static_cast<RowSums*>(job.partials);
   for (const RowSums* end = row + row_sum_count(job.extent); row < end; row += parts) {
@@ -95,7 +94,6 @@ struct Outlook {
 };
 
 Outlook prepare(const Crew& crew, std::span<Job> jobs, const Share& share) {
-  const FloatMode mode;
   Outlook outlook;
   auto* sums = reinterpret_cast<RowSums*>(crew.scratch.partials);
   for (Job& job : jobs) {

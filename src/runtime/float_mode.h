@@ -13,18 +13,24 @@ namespace spanstep {
 /// independent of the thread that computes them.
 class FloatMode {
  public:
-  FloatMode() : saved_(read()) { write(kMode); }
+  enum Subnormals { flush, keep };
+
+  explicit FloatMode(Subnormals subnormals = flush) : saved_(read()) {
+    write(subnormals == flush ? kDefault | kFlush : kDefault);
+  }
   FloatMode(const FloatMode&) = delete;
   FloatMode& operator=(const FloatMode&) = delete;
   ~FloatMode() { write(saved_); }
 
  private:
 #if defined(__SSE2__)
-  static constexpr std::uint64_t kMode = 0x9FC0;  // MXCSR: FTZ, DAZ, all exceptions masked
+  static constexpr std::uint64_t kDefault = 0x1F80;  // MXCSR: all exceptions masked
+  static constexpr std::uint64_t kFlush = 0x8040;    // FTZ and DAZ
   static std::uint64_t read() { return _mm_getcsr(); }
   static void write(std::uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
 #elif defined(__aarch64__)
-  static constexpr std::uint64_t kMode = 1U << 24;  // FPCR.FZ
+  static constexpr std::uint64_t kDefault = 0;
+  static constexpr std::uint64_t kFlush = 1U << 24;  // FPCR.FZ
   static std::uint64_t read() {
     std::uint64_t mode = 0;
     asm volatile("mrs %0, fpcr" : "=r"(mode));
@@ -32,7 +38,8 @@ class FloatMode {
   }
   static void write(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
 #else
-  static constexpr std::uint64_t kMode = 0;
+  static constexpr std::uint64_t kDefault = 0;
+  static constexpr std::uint64_t kFlush = 0;
   static std::uint64_t read() { return 0; }
   static void write(std::uint64_t /*mode*/) {}
 #endif

@@ -33,6 +33,7 @@ Team::Team(int threads, Executor* executor)
     : executor_(executor), workers_(count_workers(threads, executor)) {}
 
 void Team::fork(std::int64_t task_count, TaskFunction function, void* context) const {
+  const FloatMode mode(FloatMode::keep);  // Threads that start here inherit the mode for good.
   if (executor_ != nullptr) {
     executor_->run(task_count, function, context);
     return;

@@ -27,7 +27,6 @@ class Team {
       for (std::int64_t task = 0; task < task_count; ++task) body(task, 0);
       return;
     }
-    // The mode is set per task: set around the fork, new threads would inherit it for good.
     const TaskFunction function = [](void* context, std::int64_t task, int worker) {
       const FloatMode mode;
       (*static_cast<Body*>(context))(task, worker);

@@ -1,0 +1,25 @@
+// Command-line flags of the form --name VALUE or --name=VALUE.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace bench {
+
+struct Flag {
+  std::string name;
+  std::variant<std::string*, std::int64_t*> target;
+  std::string help;
+  std::int64_t least = 0;
+  std::int64_t most = 1 << 30;
+};
+
+/// Assigns the flags' targets, and throws for an unknown flag or a bad value. After --help it has
+/// printed `usage` and the flags with their defaults, and returns false.
+bool parse_flags(std::span<char*> arguments, const std::vector<Flag>& flags,
+                 const std::string& usage);
+
+}  // namespace bench

@@ -1,0 +1,102 @@
+// Trains one small transformer with AdamW and with each recipe, then quantizes its keys and values.
+#include <cstdio>
+#include <optional>
+
+#include "common/chart.h"
+#include "common/files.h"
+#include "demo/compression.h"
+#include "demo/training.h"
+
+namespace demo {
+namespace {
+
+constexpr const char* kUsage =
+    R"(bench/run [FLAGS]    trains a byte-level transformer with AdamW and with each recipe,
+                     then quantizes its keys and values
+bench/run micro [FILTER]  times every kernel against this machine's limits
+bench/run peers      times the optimizers beside PyTorch's and ggml's)";
+
+struct Contender {
+  std::string name;
+  spanstep::RecipeRules rules;
+};
+
+/// The rates suit the default model; the recipes' own defaults are for much larger ones.
+std::vector<Contender> contenders() {
+  namespace recipes = spanstep::recipes;
+  const spanstep::AdamW adamw = {.lr = 6e-3, .beta2 = 0.95};
+  std::vector<Contender> list = {{"AdamW", {adamw, adamw}}};
+  for (const spanstep::Recipe& recipe : std::vector<spanstep::Recipe>{
+           recipes::OfficialMuonWithAuxAdam{.lr_muon = 0.02, .lr_adam = 6e-3, .weight_decay = 0},
+           recipes::HybridMuonAdamW{.lr = 0.015},
+           recipes::RMNPGrouped{.lr_rmnp = 0.005, .lr_adam = 6e-3},
+           recipes::AdaptiveRowTAdamW{
+               .lr = 6e-3, .betas = {0.9, 0.95}, .row_blend_warmup_steps = 40},
+           recipes::AdamCM{.lr = 5e-5}}) {
+    list.push_back({spanstep::name_of(recipe), spanstep::rules_of(recipe)});
+  }
+  return list;
+}
+
+void compare(std::span<char*> arguments) {
+  Settings settings;
+  std::string plot = SPANSTEP_SOURCE_DIR "/build/loss.svg";
+  std::vector<bench::Flag> flags = settings.flags();
+  flags.push_back({"--plot", &plot, "where the loss curves go"});
+  if (!bench::parse_flags(arguments, flags, kUsage)) return;
+  const Corpus corpus(settings.text, settings.shape.context);
+  const Model start(settings.shape, settings.seed, static_cast<int>(settings.threads));
+  bench::check_can_write(plot);
+  std::printf("spanstep %s on %s, %ld threads: %ld weights learn %zu bytes of %s\n\n",
+              spanstep::version(), name_of(spanstep::available_isas().back()),
+              static_cast<long>(settings.threads), static_cast<long>(start.weights.size()),
+              corpus.size(), corpus.name().c_str());
+  std::fflush(stdout);
+
+  const std::vector<Contender> list = contenders();
+  std::vector<Run> runs;
+  Model best = start;
+  std::size_t winner = 0;
+  for (const Contender& contender : list) {
+    Model model = start;
+    runs.push_back(train(model, corpus, contender.rules, settings, contender.name));
+    if (runs.size() == 1 || runs.back().curve.back().loss < runs[winner].curve.back().loss) {
+      winner = runs.size() - 1;
+      best = model;
+    }
+  }
+
+  const Batch validation = corpus.validation(kValidationWindows);
+  bench::Panel panel = {"step", "validation loss (nats per byte)", {}};
+  std::printf("\n%-24s %-16s %15s  %17s\n", "optimizer", "matrix rule", "validation loss",
+              "optimizer ms/step");
+  for (std::size_t i = 0; i < list.size(); ++i) {
+    std::printf("%-24s %-16s %15.4f  %17.3f", list[i].name.c_str(), name_of(list[i].rules.matrix),
+                runs[i].curve.back().loss, 1e3 * runs[i].optimizer_seconds);
+    std::printf(runs[i].skipped_steps > 0 ? "  (the guard skipped steps)\n" : "\n");
+    bench::Series& series = panel.series.emplace_back(bench::Series{list[i].name, {}});
+    for (const Sample& sample : runs[i].curve) {
+      series.points.push_back({static_cast<double>(sample.step), sample.loss});
+    }
+  }
+  std::printf("%-41s %15.4f\n", "byte frequencies alone", corpus.frequency_loss(validation));
+  bench::write_file(plot, bench::line_chart(corpus.name(), {panel}));
+  std::printf("Losses are in nats per byte. The curves are in %s\n", plot.c_str());
+
+  std::printf("\nKeys and values of the %s model, with a codebook per head and window:\n",
+              list[winner].name.c_str());
+  print_compression(best, validation);
+}
+
+}  // namespace
+}  // namespace demo
+
+int main(int argc, char** argv) {
+  try {
+    demo::compare({argv + 1, argv + argc});
+    return 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "error: %s\n", error.what());
+    return 1;
+  }
+}

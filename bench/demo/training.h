@@ -1,0 +1,43 @@
+// One training run: the part of the demo that uses the optimizers.
+#pragma once
+
+#include <spanstep/spanstep.h>
+
+#include "common/flags.h"
+#include "demo/model.h"
+
+namespace demo {
+
+struct Settings {
+  Settings();
+
+  /// The flags that every mode has.
+  std::vector<bench::Flag> flags();
+
+  std::string text;
+  Shape shape;
+  std::int64_t steps = 400;
+  std::int64_t batch = 16;
+  std::int64_t seed = 1;
+  std::int64_t threads;
+};
+
+inline constexpr std::int64_t kValidationWindows = 128;
+
+struct Sample {
+  std::int64_t step = 0;
+  double seconds = 0;  ///< Of training so far, without validation.
+  double loss = 0;     ///< On the validation text.
+};
+
+struct Run {
+  std::vector<Sample> curve;
+  double optimizer_seconds = 0;  ///< The median of a step, guard and clipping included.
+  std::int64_t skipped_steps = 0;
+};
+
+/// Hidden matrices take `rules.matrix`, and the rest `rules.partner`.
+Run train(Model& model, const Corpus& corpus, const spanstep::RecipeRules& rules,
+          const Settings& settings, const std::string& label);
+
+}  // namespace demo

@@ -1,0 +1,64 @@
+# Sourced by bench/run, tests/run and .ci/run: installs what is missing, and builds.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+# Whether a command, an absolute path or <a header> exists.
+have() {
+  local prefix
+  case $1 in
+    \<*\>)
+      local IFS=:
+      for prefix in ${CMAKE_PREFIX_PATH:-} /usr /usr/local /opt/homebrew; do
+        [ -e "$prefix/include/${1:1:-1}" ] && return 0
+      done
+      return 1 ;;
+    /*) compgen -G "$1" >/dev/null ;;
+    *) command -v "$1" >/dev/null ;;
+  esac
+}
+
+# Each argument is PACKAGE=PROOF: the Debian package is installed unless `have PROOF`.
+need() {
+  local entry missing=() sudo=()
+  for entry in "$@"; do have "${entry#*=}" || missing+=("${entry%%=*}"); done
+  [ ${#missing[@]} -eq 0 ] && return 0
+  if ! have apt-get || { [ "$(id -u)" -ne 0 ] && ! have sudo; }; then
+    echo "Install these (the names are Debian's), then run this again: ${missing[*]}" >&2
+    exit 1
+  fi
+  [ "$(id -u)" -eq 0 ] || sudo=(sudo)
+  echo "Installing ${missing[*]}" >&2
+  ${sudo[@]+"${sudo[@]}"} sh -c 'apt-get update -qq &&
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"' \
+    apt "${missing[@]}" >/dev/null
+}
+
+need_library() {
+  need "g++=${CXX:-c++}" cmake=cmake ninja-build=ninja 'libeigen3-dev=<eigen3>' \
+    'libhwy-dev=<hwy>' 'nlohmann-json3-dev=<nlohmann>'
+}
+
+# build PRESET [-DOPTION ...] [TARGET ...]
+build() {
+  local preset=$1 argument options=() targets=()
+  shift
+  for argument in "$@"; do
+    case $argument in -D*) options+=("$argument") ;; *) targets+=("$argument") ;; esac
+  done
+  (cd "$root" && cmake --preset "$preset" --log-level=WARNING ${options[@]+"${options[@]}"} >/dev/null)
+  cmake --build "$root/build/$preset" --parallel "$(getconf _NPROCESSORS_ONLN)" \
+    --target "${targets[@]:-all}" >&2
+}
+
+# need_python NAME PACKAGE ...: a virtual environment with the packages, in build/python/NAME.
+need_python() {
+  local env=$root/build/python/$1
+  shift
+  [ "$(cat "$env/packages" 2>/dev/null)" = "$*" ] && return 0
+  need python3=python3
+  python3 -c 'import ensurepip' 2>/dev/null || need 'python3-venv=/usr/lib/python3*/ensurepip'
+  echo "Installing $* for Python" >&2
+  python3 -m venv "$env"
+  "$env/bin/pip" install --quiet --disable-pip-version-check "$@" >&2
+  echo "$*" >"$env/packages"
+}

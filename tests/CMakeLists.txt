@@ -1,0 +1,88 @@
+if(BUILD_SHARED_LIBS)
+  message(FATAL_ERROR "The tests look inside the library, so they need the static one.")
+endif()
+
+find_package(Catch2 REQUIRED)
+if(Catch2_VERSION VERSION_LESS 2.13)
+  message(FATAL_ERROR "The tests need Catch2 2.13 or later, not ${Catch2_VERSION}.")
+endif()
+find_package(Threads REQUIRED)
+
+set(suites
+  c_api/lut_test
+  c_api/optimizer_test
+  kernels/memory_test
+  kernels/product_test
+  kernels/sort_test
+  kernels/tails_test
+  lut/golden_test
+  lut/lut_test
+  optim/errors_test
+  optim/golden_test
+  optim/host_test
+  optim/layouts_test
+  optim/precision_test
+  optim/properties_test
+  optim/registry_test
+  optim/rules_test
+  runtime/views_test)
+if(SPANSTEP_DEMO)
+  list(APPEND suites demo/pass_test)
+endif()
+
+add_library(spanstep_test_support OBJECT support/allocations.cpp support/exact.cpp
+            support/golden.cpp support/main.cpp support/tensor.cpp support/trial.cpp)
+spanstep_internal_target(spanstep_test_support)
+target_include_directories(spanstep_test_support PUBLIC .)
+target_include_directories(spanstep_test_support SYSTEM PUBLIC ${SPANSTEP_EIGEN_DIR}
+                           ${SPANSTEP_JSON_DIR})
+target_compile_definitions(spanstep_test_support PUBLIC
+                           SPANSTEP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+target_link_libraries(spanstep_test_support PUBLIC spanstep spanstep_bench_common Catch2::Catch2
+                      Threads::Threads)
+target_link_options(spanstep_test_support PUBLIC LINKER:--wrap=malloc)
+
+# The loops that need speed are in the library and in support/; the rest builds faster unoptimized.
+set_source_files_properties(support/golden.cpp support/main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+foreach(suite ${suites})
+  string(REPLACE "/" "_" name ${suite})
+  add_executable(${name} ${suite}.cpp)
+  spanstep_internal_target(${name})
+  target_compile_options(${name} PRIVATE -O0)
+  target_link_libraries(${name} PRIVATE spanstep_test_support)
+  if(first_suite)
+    target_precompile_headers(${name} REUSE_FROM ${first_suite})
+  else()
+    target_precompile_headers(${name} PRIVATE support/catch.h)
+    set(first_suite ${name})
+  endif()
+  add_test(NAME ${suite} COMMAND ${name})
+  string(REGEX MATCHALL "^[a-z_]+|golden" labels ${suite})
+  # Tests run side by side with more threads than cores, where spinning only wastes time.
+  set_tests_properties(${suite} PROPERTIES LABELS "${labels}" TIMEOUT 900
+                       ENVIRONMENT OMP_WAIT_POLICY=passive)
+endforeach()
+
+foreach(example first_steps quantize)
+  add_executable(example_${example} ${PROJECT_SOURCE_DIR}/docs/examples/${example}.cpp)
+  spanstep_own_target(example_${example})
+  target_include_directories(example_${example} SYSTEM PRIVATE ${SPANSTEP_EIGEN_DIR})
+  target_link_libraries(example_${example} PRIVATE spanstep)
+  add_test(NAME examples/${example} COMMAND example_${example})
+  set_tests_properties(examples/${example} PROPERTIES LABELS examples)
+endforeach()
+
+if(NOT CMAKE_CXX_FLAGS MATCHES "sanitize")
+  add_test(NAME kernels/symbols
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/kernels/check_symbols.sh ${CMAKE_NM}
+                   $<TARGET_FILE:spanstep> $<TARGET_FILE:example_first_steps>
+                   $<TARGET_FILE:example_quantize>)
+  set_tests_properties(kernels/symbols PROPERTIES LABELS kernels)
+endif()
+
+if(SPANSTEP_DEMO)
+  add_test(NAME demo/run COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/demo/check_run.sh
+                                 $<TARGET_FILE:spanstep_demo>)
+  set_tests_properties(demo/run PROPERTIES LABELS demo)
+endif()

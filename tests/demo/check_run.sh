@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Runs the demo at a small size: every optimizer must beat the byte frequencies.
+set -euo pipefail
+demo=$1
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+small=(--width 32 --layers 1 --context 16 --threads 1)
+
+"$demo" "${small[@]}" --steps 200 --plot "$work/new folder/loss.svg" | tee "$work/out"
+awk '/^optimizer / { table = 1; next }
+     /^byte frequencies/ { exit !(rows == 6 && worst < $4 - 0.3) }
+     table { ++rows; if (!($3 < worst)) worst = $3 }' "$work/out"
+[ "$(grep -cE '^ +[2348] .* [-+][0-9.]+$' "$work/out")" -eq 4 ]
+grep -q RMNPGrouped "$work/new folder/loss.svg"
+
+# refuses CAUSE FLAG...
+refuses() {
+  if "$demo" "${@:2}" 2>"$work/error"; then return 1; fi
+  grep -F -- "$1" "$work/error"
+}
+echo short >"$work/short.txt"
+refuses 'No such file' --text "$work/none.txt"
+refuses 'has 6 bytes' --text "$work/short.txt"
+refuses 'Is a directory' --plot "$work"
+refuses '--steps is "ten"' --steps ten
+refuses '--heads must divide' --heads 3
+refuses 'unknown argument' --step 5

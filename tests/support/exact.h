@@ -1,0 +1,20 @@
+// The rules' formulas in double precision, as plainly as they can be written.
+#pragma once
+
+#include "support/trial.h"
+
+namespace test {
+
+/// The weights after one step for each gradient. `arithmetic` is ignored.
+Values exact_training(const spanstep::Rule& rule, const Shape& shape, const Values& start,
+                      const std::vector<Values>& gradients);
+
+Values exact_training(const Trial& trial);
+
+/// The error allowed against `exact_training`, as `relative_error` measures it.
+double tolerance_of(const spanstep::Rule& rule);
+
+/// Whether the rule rounds to bf16 on purpose, which the formulas here do not.
+bool imitates_bf16(const spanstep::Rule& rule);
+
+}  // namespace test

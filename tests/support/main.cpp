@@ -1,0 +1,20 @@
+#define CATCH_CONFIG_RUNNER
+#include "support/catch.h"
+
+void test::check_error(const std::function<void()>& action,
+                       std::initializer_list<std::string> parts, spanstep::ErrorCode code) {
+  try {
+    action();
+    FAIL_CHECK("no error, but one with \"" << *parts.begin() << "\" was due");
+  } catch (const spanstep::Error& error) {
+    const std::string message = error.what();
+    CAPTURE(message);
+    CHECK(error.code() == code);
+    for (const std::string& part : parts) {
+      CAPTURE(part);
+      CHECK(message.find(part) != std::string::npos);
+    }
+  }
+}
+
+int main(int argc, char** argv) { return Catch::Session().run(argc, argv); }

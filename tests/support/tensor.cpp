@@ -1,0 +1,132 @@
+#include "support/tensor.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <random>
+
+namespace test {
+namespace {
+
+using spanstep::DType;
+
+constexpr unsigned char kFence = 0xFF;  // NaN in every type, so a stray read shows too.
+
+template <class Visit>
+void for_each_address(const spanstep::ConstView& view, Visit visit) {
+  spanstep::Extents sides = {1, 1, 1};
+  spanstep::Extents bytes = {};
+  for (int axis = 0; axis < view.rank; ++axis) {
+    sides[axis] = view.shape[axis];
+    bytes[axis] = view.strides[axis] * size_of(view.dtype);
+  }
+  auto* start = static_cast<unsigned char*>(const_cast<void*>(view.data));
+  for (std::int64_t i = 0; i < sides[0]; ++i) {
+    for (std::int64_t j = 0; j < sides[1]; ++j) {
+      for (std::int64_t k = 0; k < sides[2]; ++k)
+        visit(start + i * bytes[0] + j * bytes[1] + k * bytes[2]);
+    }
+  }
+}
+
+}  // namespace
+
+std::int64_t count_of(const Shape& shape) {
+  return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
+}
+
+Values gaussian(std::int64_t count, std::uint64_t seed, float spread) {
+  std::mt19937_64 random(seed);
+  std::normal_distribution<float> normal(0, spread);
+  Values values(count);
+  for (float& value : values)
+    value = to_float(spanstep::to_f16(to_float(spanstep::to_bf16(normal(random)))));
+  return values;
+}
+
+Values read(const spanstep::ConstView& view) {
+  Values values;
+  values.reserve(view.size());
+  for_each_address(view, [&](const void* address) {
+    if (view.dtype == DType::f32) {
+      values.push_back(*static_cast<const float*>(address));
+      return;
+    }
+    const std::uint16_t bits = *static_cast<const std::uint16_t*>(address);
+    values.push_back(view.dtype == DType::bf16 ? to_float(spanstep::BFloat16{bits})
+                                               : to_float(spanstep::Float16{bits}));
+  });
+  return values;
+}
+
+void write(const spanstep::View& view, const Values& values) {
+  std::size_t next = 0;
+  for_each_address(view, [&](void* address) {
+    const float value = values.empty() ? 0 : values.at(next++);
+    if (view.dtype == DType::f32) {
+      *static_cast<float*>(address) = value;
+    } else {
+      *static_cast<std::uint16_t*>(address) =
+          view.dtype == DType::bf16 ? spanstep::to_bf16(value).bits : spanstep::to_f16(value).bits;
+    }
+  });
+}
+
+bool same_bits(const Values& a, const Values& b) {
+  return a.size() == b.size() && (a.empty() || std::memcmp(a.data(), b.data(), 4 * a.size()) == 0);
+}
+
+bool all_finite(const Values& values) {
+  return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
+}
+
+double mean(const Values& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+}
+
+double distance(const Values& a, const Values& b) {
+  double sum = 0;
+  for (std::size_t i = 0; i < a.size(); ++i)
+    sum += std::pow(double{a[i]} - (b.empty() ? 0 : b.at(i)), 2);
+  return std::sqrt(sum);
+}
+
+double relative_error(const Values& got, const Values& want, const Values& start) {
+  const double error = distance(got, want);
+  return error == 0 ? 0 : error / distance(want, start);
+}
+
+Tensor::Tensor(const Shape& shape, const Values& values, DType dtype, Layout layout) {
+  const int rank = static_cast<int>(shape.size());
+  std::vector<int> outermost_first(rank);
+  std::iota(outermost_first.begin(), outermost_first.end(), 0);
+  if (layout == Layout::column_major && rank > 1)
+    std::swap(outermost_first[rank - 2], outermost_first[rank - 1]);
+  if (layout == Layout::stack_innermost)
+    std::ranges::rotate(outermost_first, outermost_first.begin() + 1);
+
+  view = {nullptr, dtype, rank, {}, {}};
+  std::int64_t span = layout == Layout::spaced ? 3 : 1;
+  std::int64_t first = 33;
+  for (int i = rank - 1; i >= 0; --i) {
+    const int axis = outermost_first[i];
+    view.shape[axis] = shape[axis];
+    view.strides[axis] = layout == Layout::reversed ? -span : span;
+    if (layout == Layout::reversed) first += span * std::max<std::int64_t>(shape[axis] - 1, 0);
+    span = span * std::max<std::int64_t>(shape[axis], 1) + (layout == Layout::padded ? 5 : 0);
+  }
+  memory_.assign((span + 66) * size_of(dtype), kFence);
+  view.data = memory_.data() + first * size_of(dtype);
+  write(view, values);
+}
+
+bool Tensor::fences_intact() const {
+  std::vector<unsigned char> copy = memory_;
+  for_each_address(view, [&](const unsigned char* address) {
+    std::fill_n(copy.begin() + (address - memory_.data()), size_of(view.dtype), kFence);
+  });
+  return std::ranges::all_of(copy, [](unsigned char byte) { return byte == kFence; });
+}
+
+}  // namespace test

@@ -1,0 +1,91 @@
+#include "support/trial.h"
+
+#include <stdexcept>
+
+namespace test {
+
+using namespace spanstep;
+
+std::vector<NamedRule> all_rules() {
+  return {
+      {"adamw", AdamW{.lr = 0.01, .weight_decay = 0.1}},
+      {"adam with L2", AdamW{.lr = 0.01, .weight_decay = 0.1, .decay_mode = DecayMode::coupled}},
+      {"muon", Muon{}},
+      {"muon by heads", Muon{.head_splits = 2}},
+      {"muon in bf16", Muon{.ns_steps = 2, .arithmetic = Arithmetic::bf16}},
+      {"tiled_muon", TiledMuon{.lr = 0.01, .weight_decay = 0.1}},
+      {"tiled_muon with large tiles", TiledMuon{.lr = 0.01, .tile_size = 150}},
+      {"rmnp", Rmnp{.lr = 0.02, .weight_decay = 0.1}},
+      {"row_blend_adamw",
+       RowBlendAdamW{
+           .lr = 0.01, .weight_decay = 0.1, .row_blend = 0.8, .row_blend_warmup_steps = 2}},
+      {"adam_cm", AdamCM{.lr = 1e-3, .weight_decay = 0.1, .buffer_capacity = 2}},
+      {"adam_cm in bf16", AdamCM{.lr = 1e-3, .buffer_capacity = 2, .arithmetic = Arithmetic::bf16}},
+  };
+}
+
+std::vector<Shape> shapes_for(const Rule& rule) {
+  std::vector<Shape> shapes = {{2, 1}, {10, 7}, {34, 34}, {5, 18, 37}, {300, 130}};
+  if (!std::holds_alternative<Muon>(rule) && !std::holds_alternative<TiledMuon>(rule)) {
+    shapes.push_back({2, 2, 20001});
+  }
+  return shapes;
+}
+
+Values Trial::start() const { return gaussian(count_of(shape), 1, 0.05F); }
+
+Values Trial::gradient(int step) const {
+  constexpr std::array kSpreads = {0.02F, 0.1F, 0.005F, 0.05F, 0.01F};
+  return gaussian(count_of(shape), 100 + step, kSpreads[step % kSpreads.size()]);
+}
+
+Values Trial::run() const {
+  Rig rig(*this);
+  rig.advance(0, steps);
+  if (!rig.weights.fences_intact() || !rig.gradient.fences_intact()) {
+    throw std::logic_error("a byte beside the elements has changed");
+  }
+  return rig.weights.values();
+}
+
+Rig::Rig(const Trial& setup)
+    : trial(setup),
+      weights(trial.shape, trial.start(), trial.weight_type, trial.weight_layout),
+      gradient(trial.shape, {}, trial.gradient_type, trial.gradient_layout),
+      optimizer(trial.options),
+      group(optimizer.add_group(trial.rule, trial.precision)),
+      param(optimizer.add(group, "w", weights.view, gradient.view)) {}
+
+StepReport Rig::step(const Values& values, const StepOptions& options) {
+  write(gradient.view, values);
+  return optimizer.step(options);
+}
+
+void Rig::advance(int first, int end) {
+  for (int number = first; number < end; ++number) {
+    const Values values = trial.gradient(number);
+    if (!step(values).applied) throw std::logic_error("a step was skipped");
+    if (!same_bits(gradient.values(), values)) throw std::logic_error("the gradient has changed");
+  }
+}
+
+Values Rig::snapshot() const {
+  Values all = weights.values();
+  const Values state = state_of(optimizer);
+  all.insert(all.end(), state.begin(), state.end());
+  return all;
+}
+
+Values state_of(const Optimizer& optimizer) {
+  Values all;
+  for (std::int64_t id = 0; id < optimizer.param_count(); ++id) {
+    for (const StateTensor& tensor : optimizer.state(ParamId(id)).tensors()) {
+      const Values values = read(tensor.view);
+      all.insert(all.end(), values.begin(), values.end());
+    }
+    all.push_back(static_cast<float>(optimizer.step_count(ParamId(id))));
+  }
+  return all;
+}
+
+}  // namespace test
