@@ -7,6 +7,8 @@ project(spanstep VERSION ${version} LANGUAGES C CXX
 
 option(SPANSTEP_OPENMP "Use OpenMP when the host gives no executor" ON)
 option(SPANSTEP_TESTS "Build the tests" OFF)
+option(SPANSTEP_HOST_TESTS "With the tests, also test packaging and example hosts" OFF)
+option(SPANSTEP_FUZZERS "With the tests, also build the libFuzzer targets" OFF)
 option(SPANSTEP_DEMO "Build the training demo" OFF)
 option(SPANSTEP_BENCHMARKS "Build the microbenchmarks" OFF)
 option(SPANSTEP_WERROR "Treat warnings as errors" OFF)

@@ -56,6 +56,5 @@ set_target_properties(spanstep PROPERTIES VERSION ${PROJECT_VERSION}
                       SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
                       ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-if(SPANSTEP_OPENMP)
-  target_link_libraries(spanstep PRIVATE OpenMP::OpenMP_CXX)
-endif()
+
+include(cmake/package.cmake)

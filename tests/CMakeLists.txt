@@ -86,3 +86,7 @@ if(SPANSTEP_DEMO)
                                  $<TARGET_FILE:spanstep_demo>)
   set_tests_properties(demo/run PROPERTIES LABELS demo)
 endif()
+
+if(SPANSTEP_HOST_TESTS)
+  include(hosts.cmake)
+endif()

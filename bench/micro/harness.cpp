@@ -22,49 +22,45 @@ double seconds_of(const std::function<void()>& action) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-/// The best rate of a probe over several runs, with and without prefetching. The arrays are far
-/// larger than any cache, and on huge pages where there are any.
+/// The rate of one run of a probe. Its arrays are far larger than any cache, and on huge pages
+/// where there are any. Runs take turns with and without prefetching.
 double probe(Limit limit, const Setup& setup) {
-  constexpr std::int64_t kChunk = 1 << 15;
-  constexpr std::int64_t kChunks = 1 << 10;
+  constexpr std::int64_t kChunk = 1 << 17;
+  constexpr std::int64_t kChunks = 1 << 8;
   constexpr std::int64_t kPitch = kChunk * kChunks + 272;
-  const auto& vector = spanstep::kernels::probes(
+  static const spanstep::Buffer buffer(16 * kPitch, {"probes"});
+  static std::map<Limit, std::int64_t> runs;
+  const std::int64_t ahead = runs[limit]++ % 2 * 256;
+  const auto& loops = spanstep::kernels::probes(
       limit == Limit::multiplying ? setup.isa : spanstep::available_isas().back());
-  const spanstep::Buffer buffer(limit == Limit::multiplying ? 4 : 16 * kPitch, {"probes"});
-  auto* a = reinterpret_cast<float*>(buffer.span().data());
-  double best = 0;
-  for (int run = 0; run < 18; ++run) {
-    const std::int64_t ahead = run % 3 * 256;
-    double amount = 0;
-    const double seconds = seconds_of([&] {
+  double amount = 0;
+  const double seconds = seconds_of([&] {
 #pragma omp parallel for schedule(dynamic) num_threads(setup.threads) reduction(+ : amount)
-      for (std::int64_t chunk = 0; chunk < kChunks; ++chunk) {
-        float sink = 0.5F;
-        const std::int64_t at = chunk * kChunk;
-        if (limit == Limit::multiplying) {
-          amount += vector.multiply(10000, &sink);
-        } else if (limit == Limit::reading) {
-          sink = vector.read(a + 4 * at, 4 * kChunk, ahead);
-          amount += 16 * kChunk;
-        } else {
-          vector.stream(a + at, a + kPitch + at, a + 2 * kPitch + at, a + 3 * kPitch + at, kChunk,
-                        ahead);
-          amount += 28 * kChunk;
-        }
-        benchmark::DoNotOptimize(sink);
+    for (std::int64_t chunk = 0; chunk < kChunks; ++chunk) {
+      float sink = 0.5F;
+      float* start = reinterpret_cast<float*>(buffer.span().data()) + chunk * kChunk;
+      if (limit == Limit::multiplying) {
+        amount += loops.multiply(20000, &sink);
+      } else if (limit == Limit::reading) {
+        sink = loops.read(start, kPitch, kChunk, ahead);
+        amount += 16 * kChunk;
+      } else {
+        loops.stream(start, kPitch, kChunk, ahead);
+        amount += 28 * kChunk;
       }
-    });
-    best = std::max(best, amount / seconds);
-  }
-  return best;
+      benchmark::DoNotOptimize(sink);
+    }
+  });
+  return amount / seconds;
 }
 
-double rate_limit(Limit limit, const Setup& setup) {
-  static std::map<std::tuple<Limit, int, spanstep::Isa>, double> known;
-  const spanstep::Isa isa = limit == Limit::multiplying ? setup.isa : spanstep::Isa::automatic;
-  double& rate = known[{limit, setup.threads, isa}];
-  if (rate == 0) rate = probe(limit, setup);
-  return rate;
+/// Runs the probes once more, and gives the least time in which their best rates allow the work.
+double least_seconds(const Work& work, const Setup& setup, std::array<double, 2>& best_rates) {
+  best_rates[0] = std::max(best_rates[0], probe(work.limit, setup));
+  if (work.limit != Limit::streaming) return work.amount / best_rates[0];
+  // Where writes are nearly free, the reads alone are the tighter bound.
+  best_rates[1] = std::max(best_rates[1], probe(Limit::reading, setup));
+  return std::max(work.amount / best_rates[0], work.bytes_read / best_rates[1]);
 }
 
 const char* unit_of(Limit limit) { return limit == Limit::multiplying ? "GFLOP/s" : "GB/s"; }
@@ -87,11 +83,25 @@ void add(const std::string& name, bool every_isa,
 void measure(benchmark::State& state, const Setup& setup, const Work& work,
              const std::function<void()>& action) {
   double best = seconds_of(action);
-  while (state.KeepRunning()) best = std::min(best, seconds_of(action));
+  double bound = 0;
+  double since_probe = 1;
+  std::array<double, 2> rates = {};
+  while (state.KeepRunning()) {
+    // Probes and work take turns, so that both see the same neighbors on a shared machine.
+    if (work.limit != Limit::none && since_probe > 0.03) {
+      state.PauseTiming();
+      bound = least_seconds(work, setup, rates);
+      since_probe = 0;
+      state.ResumeTiming();
+    }
+    const double seconds = seconds_of(action);
+    best = std::min(best, seconds);
+    since_probe += seconds;
+  }
   state.counters["ns/value"] = 1e9 * best / work.values;
   state.counters[unit_of(work.limit)] = 1e-9 * work.amount / best;
   if (work.limit == Limit::none) return;
-  state.counters["percent_of_limit"] = 100 * work.amount / best / rate_limit(work.limit, setup);
+  state.counters["percent_of_limit"] = 100 * bound / best;
 }
 
 void add_limits() {
@@ -100,8 +110,9 @@ void add_limits() {
         std::pair{"fma", Limit::multiplying}}) {
     add(std::string("limit/") + name, limit == Limit::multiplying,
         [kind = limit](benchmark::State& state, const Setup& setup) {
-          state.counters[unit_of(kind)] = 1e-9 * rate_limit(kind, setup);
-          while (state.KeepRunningBatch(state.max_iterations)) continue;
+          double best = 0;
+          while (state.KeepRunning()) best = std::max(best, probe(kind, setup));
+          state.counters[unit_of(kind)] = 1e-9 * best;
         });
   }
 }

@@ -21,6 +21,7 @@ struct Work {
   double values = 0;
   double amount = 0;  ///< FLOPs if the limit is `multiplying`, else bytes.
   Limit limit = Limit::none;
+  double bytes_read = 0;  ///< Of the bytes of `streaming` work.
 };
 
 /// Registers NAME/ISA/threads:N for one thread and for all, on the best instruction set and, if

@@ -63,23 +63,25 @@ Work work_of(const Rule& rule, const Model& model, const Bound& bound) {
   // Five steps of a product and three quarters of another, with depth 32.
   if (std::holds_alternative<TiledMuon>(rule))
     return {bound.values, 560 * bound.values, Limit::multiplying};
-  // Weights and moments are read and written. A buffer is read, and makes a second read of the
-  // gradient.
-  const auto gradient = static_cast<double>(size_of(model.gradient_type));
-  double bytes = (8 + gradient) * bound.values;
+  // Weights and moments are read and written. A buffer is only read, bar one slot, and its
+  // priorities take a second read of the gradient.
+  const bool has_buffer = std::visit(
+      [](const auto& r) {
+        return requires { r.buffer_capacity; };
+      },
+      rule);
+  double read =
+      static_cast<double>(4 + size_of(model.gradient_type) * (has_buffer ? 2 : 1)) * bound.values;
+  double written = 4 * bound.values;
   for (std::int64_t id = 0; id < bound.optimizer.param_count(); ++id) {
     for (const auto& [name, view] : bound.optimizer.state(ParamId(id)).tensors()) {
-      bytes += static_cast<double>(view.size() * size_of(view.dtype) *
-                                   (name.starts_with("buffer") ? 1 : 2));
+      const auto bytes = static_cast<double>(view.size() * size_of(view.dtype));
+      read += bytes;
+      written += name.starts_with("buffer") ? 0 : bytes;
     }
   }
-  if (std::visit(
-          [](const auto& r) {
-            return requires { r.buffer_capacity; };
-          },
-          rule))
-    bytes += gradient * bound.values;
-  return {bound.values, bytes, model.exceeds_caches ? Limit::streaming : Limit::none};
+  return {bound.values, read + written, model.exceeds_caches ? Limit::streaming : Limit::none,
+          read};
 }
 
 void add_step(const Rule& rule, const Model& model, bool every_isa = false) {

@@ -7,33 +7,36 @@ namespace {
 
 constexpr std::int64_t kLine = 16;
 
-void stream(float* a, float* b, float* c, const float* d, std::int64_t count, std::int64_t ahead) {
-  for (std::int64_t line = 0; line < count; line += kLine) {
+template <class Float, class Body>
+SPANSTEP_INLINE void sweep(Float* start, std::int64_t pitch, std::int64_t count, std::int64_t ahead,
+                           Body body) {
+  for (Float* line = start; line < start + count; line += kLine) {
     if (ahead > 0) {
-      prefetch(a + line + ahead);
-      prefetch(b + line + ahead);
-      prefetch(c + line + ahead);
-      prefetch(d + line + ahead);
+#pragma GCC unroll 4
+      for (std::int64_t array = 0; array < 4; ++array) prefetch(line + array * pitch + ahead);
     }
 #pragma GCC unroll 16
-    for (std::int64_t i = line; i < line + kLine; i += kLanes) {
-      const V x = load(d + i);
-      const V sums[] = {hn::Add(load(a + i), x), hn::Add(load(b + i), x), hn::Add(load(c + i), x)};
-      store(sums[0], a + i);
-      store(sums[1], b + i);
-      store(sums[2], c + i);
+    for (std::int64_t i = 0; i < kLine; i += kLanes) {
+      Float* at = line + i;
+      body(at, load(at), load(at + pitch), load(at + 2 * pitch), load(at + 3 * pitch));
     }
   }
 }
 
-float read(const float* a, std::int64_t count, std::int64_t ahead) {
-  VU all = hn::Zero(kU);
-  for (std::int64_t line = 0; line < count; line += kLine) {
-    if (ahead > 0) prefetch(a + line + ahead);
-#pragma GCC unroll 16
-    for (std::int64_t i = 0; i < kLine; i += kLanes) all = hn::Or(all, bits_of(load(a + line + i)));
-  }
-  return hn::GetLane(hn::MaxOfLanes(kF, from_bits(all)));
+void stream(float* start, std::int64_t pitch, std::int64_t count, std::int64_t ahead) {
+  sweep(start, pitch, count, ahead, [&](float* at, V a, V b, V c, V d) SPANSTEP_LAMBDA {
+    store(hn::Add(a, d), at);
+    store(hn::Add(b, d), at + pitch);
+    store(hn::Add(c, d), at + 2 * pitch);
+  });
+}
+
+float read(const float* start, std::int64_t pitch, std::int64_t count, std::int64_t ahead) {
+  V all = hn::Zero(kF);
+  sweep(start, pitch, count, ahead, [&](const float*, V a, V b, V c, V d) SPANSTEP_LAMBDA {
+    all = hn::Or(all, hn::Or(hn::Or(a, b), hn::Or(c, d)));
+  });
+  return hn::GetLane(hn::MaxOfLanes(kF, all));
 }
 
 double multiply(std::int64_t rounds, float* sink) {

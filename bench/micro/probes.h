@@ -7,12 +7,11 @@
 
 namespace spanstep::kernels {
 
-/// Counts are multiples of 64. `ahead` is how many floats to prefetch ahead, or 0.
+/// The memory probes walk four arrays, `pitch` floats apart, and prefetch `ahead` floats, if any.
 struct Probes {
-  /// Reads four arrays and writes three of them back, as AdamW does: 28 bytes a value.
-  void (*stream)(float* a, float* b, float* c, const float* d, std::int64_t count,
-                 std::int64_t ahead);
-  float (*read)(const float* a, std::int64_t count, std::int64_t ahead);
+  /// Writes three of them back, as AdamW does: 28 bytes a value.
+  void (*stream)(float* start, std::int64_t pitch, std::int64_t count, std::int64_t ahead);
+  float (*read)(const float* start, std::int64_t pitch, std::int64_t count, std::int64_t ahead);
   /// Returns the FLOPs that it did.
   double (*multiply)(std::int64_t rounds, float* sink);
 };

@@ -34,7 +34,7 @@ void add_operation(const std::string& name, const LutOptions& options, std::int6
   add(label, options.bits == 4 && pages == 128, [=](benchmark::State& state, const Setup& setup) {
     Pages data(options, setup, pages, tokens);
     const double values = share * static_cast<double>(data.view.size());
-    measure(state, setup, {values, 5 * values, Limit::streaming}, [&] { action(data); });
+    measure(state, setup, {values, 5 * values, Limit::streaming, 0}, [&] { action(data); });
   });
 }
 

@@ -49,7 +49,7 @@ SPANSTEP_INLINE void store_f16(V x, void* to) {
 
 /// `x` plus `increment` units in the last place, except that a NaN stays one.
 SPANSTEP_INLINE VU nudge(V x, VU increment) {
-  return bits_of(hn::IfThenElse(hn::Eq(x, x), from_bits(hn::Add(bits_of(x), increment)), x));
+  return hn::Add(bits_of(x), hn::And(increment, bits_of(hn::VecFromMask(kF, hn::Eq(x, x)))));
 }
 
 /// Rounds to the nearest bf16, ties to even.
@@ -83,19 +83,13 @@ SPANSTEP_INLINE void store_as(DType dtype, V x, void* to) {
 }
 
 /// Rounds up or down with the odds that make the mean exact. `noise` is uniform in [0, 2^16).
-SPANSTEP_INLINE void store_stochastic(DType dtype, V x, VU noise, void* to) {
-  if (dtype == DType::f32) {
-    store(x, static_cast<float*>(to));
-  } else if (dtype == DType::bf16) {
-    store_bf16(nudge(x, noise), to);
-  } else {
-    // f16 subnormals are spaced like the lowest normal binade, so they are rounded there.
-    const V lowest = splat(0x1p-14F);
-    const V lift = hn::IfThenElseZero(hn::Lt(hn::Abs(x), lowest), lowest);
-    const VU nudged = nudge(hn::Add(hn::Abs(x), lift), hn::ShiftRight<3>(noise));
-    const V rounded = hn::Sub(from_bits(hn::And(nudged, word(0xFFFFE000))), lift);
-    store_f16(hn::CopySign(rounded, x), to);
-  }
+SPANSTEP_INLINE V round_stochastic(DType half, V x, VU noise) {
+  if (half == DType::bf16) return from_bits(hn::And(nudge(x, noise), word(0xFFFF0000)));
+  // f16 subnormals are spaced like the lowest normal binade, so they are rounded there.
+  const V lowest = splat(0x1p-14F);
+  const V lift = hn::IfThenElseZero(hn::Lt(hn::Abs(x), lowest), lowest);
+  const VU nudged = nudge(hn::Add(hn::Abs(x), lift), hn::ShiftRight<3>(noise));
+  return hn::CopySign(hn::Sub(from_bits(hn::And(nudged, word(0xFFFFE000))), lift), x);
 }
 
 /// Copies up to a vector's bytes, an even number, in pieces of fixed size.
@@ -121,13 +115,6 @@ SPANSTEP_INLINE void copy_short(void* to, const void* from, std::int64_t bytes) 
 [[gnu::noinline]] inline void store_first(DType dtype, V x, void* to, std::int64_t count) {
   float buffer[kLanes];
   store_as(dtype, x, buffer);
-  copy_short(to, buffer, count * size_of(dtype));
-}
-
-[[gnu::noinline]] inline void store_first_stochastic(DType dtype, V x, VU noise, void* to,
-                                                     std::int64_t count) {
-  float buffer[kLanes];
-  store_stochastic(dtype, x, noise, buffer);
   copy_short(to, buffer, count * size_of(dtype));
 }
 

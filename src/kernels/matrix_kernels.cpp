@@ -10,66 +10,80 @@ constexpr std::int64_t kVectors = kPatch / kLanes;
 /// The depth of one pass over a region: a panel of `a` and one of `b` then share half of L1.
 constexpr std::int64_t kPassDepth = 128;
 
-/// One pass over `kRows` rows of a patch, with all their sums in registers.
+/// What the innermost loops need of a product, for one patch and one pass.
+struct Pass {
+  const float* a;
+  const float* b;
+  float* out;
+  std::int64_t a_stride;
+  std::int64_t b_stride;
+  std::int64_t out_stride;
+  std::int64_t depth;
+  bool resumes;
+};
+
+/// `kRows` rows of a patch, with all their sums in registers.
 template <int kRows, bool kTransposed>
-SPANSTEP_INLINE void accumulate(const float* a, std::int64_t a_stride, const float* b,
-                                std::int64_t b_stride, std::int64_t depth, bool resumes, float* out,
-                                std::int64_t out_stride) {
+[[gnu::noinline]] void accumulate(const Pass& pass, std::int64_t first_row) {
+  const std::int64_t across = kTransposed ? 1 : pass.a_stride;
+  const std::int64_t along = kTransposed ? pass.a_stride : 1;
+  const std::int64_t b_stride = pass.b_stride;
+  const std::int64_t out_stride = pass.out_stride;
+  const float* a = pass.a + first_row * across;
+  const float* b = pass.b;
+  float* out = pass.out + first_row * out_stride;
   V sums[kRows][kVectors];
-#pragma GCC unroll 16
-  for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 16
-    for (int j = 0; j < kVectors; ++j) {
-      sums[i][j] = resumes ? load(out + i * out_stride + j * kLanes) : hn::Zero(kF);
-    }
-  }
-#pragma GCC unroll 2
-  for (std::int64_t k = 0; k < depth; ++k) {
-    V row[kVectors];
-#pragma GCC unroll 16
-    for (int j = 0; j < kVectors; ++j) row[j] = load(b + k * b_stride + j * kLanes);
+  const auto each_sum = [&](auto body) SPANSTEP_LAMBDA {
 #pragma GCC unroll 16
     for (int i = 0; i < kRows; ++i) {
-      const V factor = splat(kTransposed ? a[k * a_stride + i] : a[i * a_stride + k]);
 #pragma GCC unroll 16
-      for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, row[j], sums[i][j]);
+      for (int j = 0; j < kVectors; ++j) body(sums[i][j], i, j * kLanes);
     }
+  };
+  each_sum([](V& sum, int, std::int64_t) SPANSTEP_LAMBDA { sum = hn::Zero(kF); });
+  if (pass.resumes) {
+    each_sum([&](V& sum, int i, std::int64_t j)
+                 SPANSTEP_LAMBDA { sum = load(out + i * out_stride + j); });
   }
-#pragma GCC unroll 16
-  for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 16
-    for (int j = 0; j < kVectors; ++j) store(sums[i][j], out + i * out_stride + j * kLanes);
-  }
+  std::int64_t left = pass.depth;
+  do {
+    each_sum([&](V& sum, int i, std::int64_t j)
+                 SPANSTEP_LAMBDA { sum = hn::MulAdd(splat(a[i * across]), load(b + j), sum); });
+    a += along;
+    b += b_stride;
+  } while (--left > 0);
+  each_sum([&](V& sum, int i, std::int64_t j)
+               SPANSTEP_LAMBDA { store(sum, out + i * out_stride + j); });
 }
 
 /// Cuts a patch into runs of rows that fill the register file without spilling.
 template <bool kTransposed>
-SPANSTEP_INLINE void accumulate_patch(const Product& p, std::int64_t row, std::int64_t column,
-                                      std::int64_t start, std::int64_t depth) {
-  const auto rows = [&]<int kRows>(std::int64_t i) SPANSTEP_LAMBDA {
-    accumulate<kRows, kTransposed>(kTransposed ? element(p.a, start, i) : element(p.a, i, start),
-                                   p.a.stride, element(p.b, start, column), p.b.stride, depth,
-                                   start > 0, element(p.out, i, column), p.out.stride);
-  };
+SPANSTEP_INLINE void accumulate_patch(const Pass& pass) {
   if constexpr (kLanes == 16) {
-    for (std::int64_t i = 0; i < kPatch; i += 8) rows.template operator()<8>(row + i);
+    for (std::int64_t i = 0; i < kPatch; i += 8) accumulate<8, kTransposed>(pass, i);
   } else if constexpr (kLanes == 8 || (kLanes == 4 && HWY_ARCH_ARM_A64)) {
-    rows.template operator()<6>(row);
-    for (std::int64_t i = 6; i < kPatch; i += 5) rows.template operator()<5>(row + i);
+    accumulate<6, kTransposed>(pass, 0);
+    accumulate<5, kTransposed>(pass, 6);
+    accumulate<5, kTransposed>(pass, 11);
   } else {
-    for (std::int64_t i = 0; i < kPatch; i += 2) rows.template operator()<2>(row + i);
+    for (std::int64_t i = 0; i < kPatch; i += 2) accumulate<2, kTransposed>(pass, i);
   }
 }
 
 template <bool kTransposed>
-void multiply_region(const Product p, const Region region) {
+void multiply_region(const Product& p, const Region& region) {
+  Pass pass = {nullptr, nullptr, nullptr, p.a.stride, p.b.stride, p.out.stride, 0, false};
   for (std::int64_t start = 0; start < p.depth; start += kPassDepth) {
-    const std::int64_t depth = least(kPassDepth, p.depth - start);
+    pass.depth = least(kPassDepth, p.depth - start);
+    pass.resumes = start > 0;
     for (std::int64_t column = region.column; column < region.column_end; column += kPatch) {
+      pass.b = element(p.b, start, column);
       const std::int64_t first_row = p.symmetric ? most(region.row, column) : region.row;
       for (std::int64_t row = first_row; row < region.row_end; row += kPatch) {
-        accumulate_patch<kTransposed>(p, row, column, start, depth);
-        if (start + depth == p.depth) finish_patch(p, row, column);
+        pass.a = kTransposed ? element(p.a, start, row) : element(p.a, row, start);
+        pass.out = element(p.out, row, column);
+        accumulate_patch<kTransposed>(pass);
+        if (start + pass.depth == p.depth) finish_patch(p, row, column);
       }
     }
   }
@@ -87,9 +101,9 @@ void scale(const Scaling& scaling, const Region& region) {
   for (std::int64_t row = region.row; row < region.row_end; row += kPatch) {
     for (std::int64_t column = region.column; column < region.column_end; column += kPatch) {
       if (s.transposed) transpose_patch(s.in, s.out, column, row);
-      for_each_vector(row, column, [&](std::int64_t i, std::int64_t j) SPANSTEP_LAMBDA {
-        const V x = hn::Mul(load(element(from, i, j)), splat(s.factor));
-        store(s.round_bf16 ? round_bf16(x) : x, element(s.out, i, j));
+      map_patch(from, s.out, row, column, [&](V x, std::int64_t, std::int64_t) SPANSTEP_LAMBDA {
+        x = hn::Mul(x, splat(s.factor));
+        return s.round_bf16 ? round_bf16(x) : x;
       });
     }
   }

@@ -27,53 +27,51 @@ SPANSTEP_INLINE Moments advance_moments_bf16(const At& at, V g) {
   return next;
 }
 
-/// sums[i] = the total of element i over the slots, in slot order.
-void sum_slots(const std::uint16_t* first_slot, const Slots& slots, std::int64_t count, bool round,
-               float* sums) {
-  const std::int64_t whole = count - count % kLanes;
-  for (std::int64_t i = 0; i < count; i += kLanes) store(hn::Zero(kF), sums + i);
-  for (std::int64_t slot = 0; slot < slots.filled; ++slot) {
-    const std::uint16_t* entry = first_slot + slot * slots.pitch;
-    const auto add = [&](V x, std::int64_t i) SPANSTEP_LAMBDA {
-      const V sum = hn::Add(load(sums + i), x);
-      store(round ? round_bf16(sum) : sum, sums + i);
-    };
-    for (std::int64_t i = 0; i < whole; i += kLanes) add(load_bf16(entry + i), i);
-    if (whole < count) add(load_first(DType::bf16, entry + whole, count - whole), whole);
+/// The sums of both moments over the slots, in slot order. They are more streams than the CPU
+/// prefetches by itself.
+template <class At>
+SPANSTEP_INLINE Moments sum_slots(const At& at, const Slots& slots) {
+  constexpr std::int64_t kAhead = 192;
+  const auto* firsts = static_cast<const std::uint16_t*>(slots.first);
+  const auto* seconds = static_cast<const std::uint16_t*>(slots.second);
+  Moments sums = {hn::Zero(kF), hn::Zero(kF)};
+  for (std::int64_t slot = 0; slot < slots.filled;
+       ++slot, firsts += slots.pitch, seconds += slots.pitch) {
+    prefetch(firsts + at.index + kAhead);
+    prefetch(seconds + at.index + kAhead);
+    sums = {hn::Add(sums.first, at.read(firsts, DType::bf16)),
+            hn::Add(sums.second, at.read(seconds, DType::bf16))};
+    if (at.c.round_bf16) sums = {round_bf16(sums.first), round_bf16(sums.second)};
   }
+  return sums;
 }
 
 /// Adam's averages, offered to the buffer; u = M / (sqrt(V) + eps) on the buffer's sums.
 /// 28 bytes, and 4 for each slot.
 void adam_cm(const Block& block, const Coefficients& c) {
-  // Slot by slot within a chunk: all slots at once are more streams than a cache has ways.
-  constexpr std::int64_t kChunk = 1024;
-  alignas(64) float first_sums[kChunk];
-  alignas(64) float second_sums[kChunk];
-  const Slots slots = block.slots;
-  for (std::int64_t line = 0; line < block.lines; ++line) {
-    auto* firsts = static_cast<std::uint16_t*>(slots.first) + line * block.first.stride;
-    auto* seconds = static_cast<std::uint16_t*>(slots.second) + line * block.first.stride;
-    for (std::int64_t start = 0; start < block.length; start += kChunk) {
-      const std::int64_t end = least(block.length, start + kChunk);
-      walk(block, c, line, start, end, [&](const auto& at) SPANSTEP_LAMBDA {
-        const V g = at.gradient();
-        const auto [m, v] = at.c.round_bf16 ? advance_moments_bf16(at, g) : advance_moments(at, g);
-        if (slots.written < 0) return;
-        at.write(firsts + slots.written * slots.pitch, DType::bf16, m);
-        at.write(seconds + slots.written * slots.pitch, DType::bf16, v);
-      });
-      sum_slots(firsts + start, slots, end - start, c.round_bf16, first_sums);
-      sum_slots(seconds + start, slots, end - start, c.round_bf16, second_sums);
-      walk(block, c, line, start, end, [&](const auto& at) SPANSTEP_LAMBDA {
-        const V root = hn::Sqrt(load(second_sums + at.index - start));
-        const V eps = splat(at.c.eps);
-        const V below = at.c.round_bf16 ? round_bf16(hn::Add(round_bf16(root), round_bf16(eps)))
-                                        : hn::Add(root, eps);
-        const V above = hn::Mul(load(first_sums + at.index - start), splat(at.c.step));
-        at.set_result(hn::Add(at.decayed(at.weights()), ratio(above, below)));
-      });
-    }
+  const Types types = types_of(block);
+  Slots slots = block.slots;
+  Line line(block, c, 0);
+  for (std::int64_t left = block.lines; left > 0; --left, line.advance(1)) {
+    auto* firsts = static_cast<std::uint16_t*>(slots.first);
+    auto* seconds = static_cast<std::uint16_t*>(slots.second);
+    walk(types, line, 0, block.length, [&](const auto& at) SPANSTEP_LAMBDA {
+      const V g = at.gradient();
+      const Moments next = at.c.round_bf16 ? advance_moments_bf16(at, g) : advance_moments(at, g);
+      if (slots.written >= 0) {
+        at.write(firsts + slots.written * slots.pitch, DType::bf16, next.first);
+        at.write(seconds + slots.written * slots.pitch, DType::bf16, next.second);
+      }
+      const Moments sums = sum_slots(at, slots);
+      const V root = hn::Sqrt(sums.second);
+      const V eps = splat(at.c.eps);
+      const V below = at.c.round_bf16 ? round_bf16(hn::Add(round_bf16(root), round_bf16(eps)))
+                                      : hn::Add(root, eps);
+      at.set_result(
+          hn::Add(at.decayed(at.weights()), ratio(hn::Mul(sums.first, splat(at.c.step)), below)));
+    });
+    slots.first = firsts + block.first.stride;
+    slots.second = seconds + block.first.stride;
   }
 }
 
@@ -83,73 +81,112 @@ constexpr double kLeastRowNorm = 1e-12;
 /// m <- ema(m, g), x = ema(m, g), u = x / |x| * max(1, sqrt(rows / columns)) for each row. 20
 /// bytes.
 struct Rmnp {
-  static constexpr int kSums = 1;
+  static constexpr bool kSecondMoment = false;
+
+  struct Sums {
+    template <class Visit>
+    SPANSTEP_INLINE void visit(Visit with) const {
+      with(0, blend.lanes());
+    }
+
+    Squares blend;
+  };
 
   template <class At>
-  SPANSTEP_INLINE static void measure(const At& at, Wide* sums) {
+  SPANSTEP_INLINE static V measure(const At& at, Sums& sums) {
     const V g = at.gradient();
     const V m = average(at.first(), g, at.c.first);
     at.set_first(m);
-    sums[0].add_square(Wide(average(m, g, at.c.second)));
+    const V x = average(m, g, at.c.second);
+    sums.blend.add(x);
+    return x;
+  }
+
+  template <class At>
+  SPANSTEP_INLINE static V direction(const At& at) {
+    return average(at.first(), at.gradient(), at.c.second);
   }
 
   static RowFactors factors(const RowSums& sums, const Rows& shape, const Coefficients& /*c*/) {
     const double aspect = static_cast<double>(shape.rows) / static_cast<double>(shape.columns);
     const double scale = __builtin_sqrt(most(aspect, 1.0));
-    return {static_cast<float>(scale / most(__builtin_sqrt(sums.values[0]), kLeastRowNorm))};
+    return {static_cast<float>(scale / most(Squares::root(sums.values[0]), kLeastRowNorm))};
   }
 
   template <class At>
-  SPANSTEP_INLINE static void apply(const At& at, V inverse_norm, V /*unused*/) {
-    at.apply(hn::Mul(average(at.first(), at.gradient(), at.c.second), inverse_norm));
+  SPANSTEP_INLINE static void apply(const At& at, V x, V inverse_norm, V /*unused*/) {
+    at.apply(hn::Mul(x, inverse_norm));
   }
 };
 
-/// For normal, positive x. The polynomial is a minimax fit, within 2.2e-6 of log2.
-SPANSTEP_INLINE V approximate_log2(V x) {
-  const VI bits = hn::BitCast(kI, x);
+/// log2 of the positive float with these bits, whose exponent field may reach below zero. The
+/// polynomial is a minimax fit, within 2.2e-6, and is arranged for a short chain of operations.
+SPANSTEP_INLINE V approximate_log2(VI bits) {
   const VI exponent = hn::ShiftRight<23>(hn::Sub(bits, hn::Set(kI, 0x3F3504F3)));  // sqrt(1/2)
   const V f = hn::Sub(hn::BitCast(kF, hn::Sub(bits, hn::ShiftLeft<23>(exponent))), splat(1));
-  V p = hn::MulAdd(splat(-0.206591743F), f, splat(0.322154927F));
-  p = hn::MulAdd(p, f, splat(-0.367490014F));
-  p = hn::MulAdd(p, f, splat(0.479348008F));
-  p = hn::MulAdd(p, f, splat(-0.721131856F));
-  p = hn::MulAdd(p, f, splat(1.44271348F));
-  return hn::MulAdd(p, f, hn::ConvertTo(kF, exponent));
+  const V square = hn::Mul(f, f);
+  const V low = hn::MulAdd(f, splat(1.44271348F), hn::ConvertTo(kF, exponent));
+  const V middle = hn::MulAdd(f, splat(0.479348008F), splat(-0.721131856F));
+  const V high = hn::MulAdd(square, splat(-0.206591743F),
+                            hn::MulAdd(f, splat(0.322154927F), splat(-0.367490014F)));
+  return hn::MulAdd(hn::MulAdd(high, square, middle), square, low);
 }
 
 /// Adam's direction d, then for each row u = (1 - k) d + k |d| m / |m|, where
 /// k = blend / (1 + the standard deviation of log v). 28 bytes.
 struct RowBlend {
-  enum Sum { kDirection, kMoment, kLog, kLogSquared, kSums };
+  static constexpr bool kSecondMoment = true;
+  enum Sum { kDirection, kMoment, kLog, kLogSquared };
+
+  struct Sums {
+    template <class Visit>
+    SPANSTEP_INLINE void visit(Visit with) const {
+      with(kDirection, direction.lanes());
+      with(kMoment, moment.lanes());
+      with(kLog, log);
+      with(kLogSquared, log_squared);
+    }
+
+    Squares direction;
+    Squares moment;
+    Wide log;
+    Wide log_squared;
+  };
 
   template <class At>
-  SPANSTEP_INLINE static void measure(const At& at, Wide* sums) {
+  SPANSTEP_INLINE static V measure(const At& at, Sums& sums) {
     const auto [m, v] = advance_moments(at, at.gradient());
-    // The log of the root, because eps^2 may underflow where eps does not.
-    const V floored = hn::Max(hn::Sqrt(v), splat(most(at.c.eps, 0x1p-126F)));
+    const VI bits = hn::BitCast(kI, v);
+    const VI floor = hn::Set(kI, at.c.eps_squared_bits);
+    const VI floored = hn::IfThenElse(hn::Eq(bits, hn::Zero(kI)), floor, hn::Max(bits, floor));
     const Wide log(at.live(approximate_log2(floored)));
-    sums[kDirection].add_square(Wide(adam_direction(at, m, v)));
-    sums[kMoment].add_square(Wide(m));
-    sums[kLog].add(log);
-    sums[kLogSquared].add_square(log);
+    const V d = adam_direction(at, m, v);
+    sums.direction.add(d);
+    sums.moment.add(m);
+    sums.log.add(log);
+    sums.log_squared.add_square(log);
+    return d;
+  }
+
+  template <class At>
+  SPANSTEP_INLINE static V direction(const At& at) {
+    return adam_direction(at, at.first(), at.second());
   }
 
   static RowFactors factors(const RowSums& sums, const Rows& shape, const Coefficients& c) {
-    constexpr double kLogOfFour = 1.3862943611198906;  // From log2(sqrt(v)) to log(v).
+    constexpr double kLogOfTwo = 0.6931471805599453;
     const double share = 1 / static_cast<double>(shape.columns);
     const double mean = sums.values[kLog] * share;
     const double variance = most(sums.values[kLogSquared] * share - mean * mean, 0.0);
-    const double k = c.blend / (1 + kLogOfFour * __builtin_sqrt(variance));
-    const double lengths = __builtin_sqrt(sums.values[kDirection]) /
-                           most(__builtin_sqrt(sums.values[kMoment]), kLeastRowNorm);
+    const double k = c.blend / (1 + kLogOfTwo * __builtin_sqrt(variance));
+    const double lengths = Squares::root(sums.values[kDirection]) /
+                           most(Squares::root(sums.values[kMoment]), kLeastRowNorm);
     return {static_cast<float>(1 - k), static_cast<float>(k * lengths)};
   }
 
   template <class At>
-  SPANSTEP_INLINE static void apply(const At& at, V of_direction, V of_moment) {
-    const V m = at.first();
-    at.apply(hn::MulAdd(adam_direction(at, m, at.second()), of_direction, hn::Mul(m, of_moment)));
+  SPANSTEP_INLINE static void apply(const At& at, V d, V of_direction, V of_moment) {
+    at.apply(hn::MulAdd(d, of_direction, hn::Mul(at.first(), of_moment)));
   }
 };
 

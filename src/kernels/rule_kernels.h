@@ -24,6 +24,8 @@ struct Coefficients {
   float eps = 0;
   float coupled_decay = 0;
   float blend = 0;
+  /// As a float's bits, but with an exponent field that goes below zero instead of underflowing.
+  std::int32_t eps_squared_bits = 0;
   bool round_bf16 = false;
 };
 
@@ -54,7 +56,7 @@ struct Block {
   Lines weights = {};
   Lines target = {};           ///< Takes the result: the weights again, or the caller's output.
   Lines master = {};           ///< The float32 copy of half-precision weights.
-  Lines work = {};             ///< The float32 matrix that is orthogonalized.
+  Lines work = {};             ///< Float32 scratch: directions on their way to the weights.
   bool writes_change = false;  ///< The result is the change in the weights, not their new value.
   Noise noise = {};
   Slots slots = {};
@@ -70,7 +72,7 @@ struct RowSums {
 };
 
 /// The most rows in a block whose lines are columns.
-inline constexpr std::int64_t kMaxCrossRows = 256;
+inline constexpr std::int64_t kMaxCrossRows = 192;
 
 struct Rows {
   RowPass pass = RowPass::both;

@@ -113,9 +113,6 @@ struct Wide {
     parts[1] = hn::PromoteTo(kD, hn::UpperHalf(half, x));
 #endif
   }
-  SPANSTEP_INLINE explicit Wide(const double* from) {
-    for (int i = 0; i < kParts; ++i) parts[i] = hn::LoadU(kD, from + i * kPartLanes);
-  }
 
   SPANSTEP_INLINE void add(const Wide& x) {
     for (int i = 0; i < kParts; ++i) parts[i] = hn::Add(parts[i], x.parts[i]);

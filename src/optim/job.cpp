@@ -24,7 +24,7 @@ Tiling row_tiling(const Job& job) {
     // Tall boxes make long runs in memory, but a box that is copied must fit the copy.
     const bool in_place =
         job.gradient.strides[2] == 1 && job.weights.strides[2] == 1 && job.target.strides[2] == 1;
-    rows = in_place ? kernels::kMaxCrossRows : std::min(rows, kernels::kMaxCrossRows);
+    rows = std::min(in_place ? kCrossValues / columns / 16 * 16 : rows, kernels::kMaxCrossRows);
   }
   return {job.extent, {kBoxValues / (job.extent[1] * job.extent[2]), rows, columns}};
 }

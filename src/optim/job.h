@@ -9,6 +9,9 @@ namespace spanstep {
 /// Longer rows are measured in parts of this length, which threads can share.
 inline constexpr std::int64_t kRowPart = 16384;
 
+/// The most values in a box of rows that is walked by columns.
+inline constexpr std::int64_t kCrossValues = 1 << 19;
+
 /// A rule, which must outlive it, and what follows from that rule.
 struct Plan {
   explicit Plan(const Rule& options) : rule(&options), method(method_of(options)) {}

@@ -27,9 +27,10 @@ struct Load {
 template <class LoadOf, class Body>
 void run_phase(const Crew& crew, std::span<Job> jobs, LoadOf load_of, Body body) {
   constexpr std::int64_t kOverhead = 64;
+  constexpr std::int64_t kLargestBatch = 8 * kBoxValues;  // Long runs suit the prefetchers.
   const auto weighed = [&](const Job& job) {
     const Load load = job.plan == nullptr ? Load() : load_of(job);
-    return Load{load.tasks, std::min(load.cost + kOverhead, kBoxValues)};
+    return Load{load.tasks, std::min(load.cost + kOverhead, kLargestBatch)};
   };
   const std::span<std::int64_t> starts(crew.scratch.starts, jobs.size() + 1);
   std::int64_t total = 0;
@@ -40,11 +41,15 @@ void run_phase(const Crew& crew, std::span<Job> jobs, LoadOf load_of, Body body)
   }
   starts.back() = total;
 
-  const std::int64_t share = total / 4 / crew.team.workers();
-  const std::int64_t batch = std::clamp(share, kParallelCost / 4, kBoxValues);
-  crew.team.run(divide_up(total, batch), total, [&](std::int64_t number, int index) {
+  const std::int64_t share = total / 8 / crew.team.workers();
+  const std::int64_t batch = std::clamp(share, kParallelCost / 4, kLargestBatch);
+  // Batches that run at once lie far apart, so that no core prefetches lines that another writes.
+  const std::int64_t lanes = std::min<std::int64_t>(crew.team.workers(), divide_up(total, batch));
+  if (lanes == 0) return;
+  const std::int64_t per_lane = divide_up(total, batch * lanes);
+  crew.team.run(lanes * per_lane, total, [&](std::int64_t number, int index) {
     Worker worker(crew.settings, crew.scratch.workers.staging(index));
-    const std::int64_t low = number * batch;
+    const std::int64_t low = std::min(total, (number % lanes * per_lane + number / lanes) * batch);
     const std::int64_t high = std::min(total, low + batch);
     std::size_t i = std::ranges::upper_bound(starts, low) - starts.begin() - 1;
     for (; starts[i] < high; ++i) {

@@ -10,15 +10,60 @@ using kernels::Region;
 /// The side of a region whose operands stay in L2 while it is computed.
 constexpr std::int64_t kLargestRegion = 128;
 
-/// Runs the phases of a piece as plain loops.
+/// Fetches the operands of a small piece into the cache, a few lines at a time. Its short lines are
+/// more streams than the CPU follows by itself.
+class Lookahead {
+ public:
+  Lookahead(const Job& job, std::int64_t piece) {
+    if (piece >= job.tiling.count() || volume(job.tiling.tile()) > kBoxValues / 4) return;
+    const Box box = job.tiling.box(piece);
+    const Extents size = job.oriented(box.size);
+    lines_ = size[1];
+    batch_ = divide_up(lines_, kPhases);
+    Stream* stream = streams_.data();
+    for (const Grid* grid : {&job.gradient, &job.first, &job.weights}) {
+      const std::int64_t bytes = size_of(grid->dtype);
+      *stream++ = {grid->address(job.oriented(box.first)), grid->strides[1] * bytes,
+                   grid->strides[2] == 1 ? size[2] * bytes : 0};
+    }
+  }
+
+  void fetch_some() {
+    for (std::int64_t line = 0; line < batch_ && lines_ > 0; ++line, --lines_) {
+      for (auto& [start, pitch, bytes] : streams_) {
+        // A first, partial cache line ends the piece before, and has come with it.
+        for (std::int64_t i = 0; i < bytes; i += kCacheLine)
+          __builtin_prefetch(start + i + kCacheLine - 1, 0, 2);
+        start += pitch;
+      }
+    }
+  }
+
+ private:
+  static constexpr std::int64_t kPhases = 11;  // About as many as the usual five steps have.
+
+  struct Stream {
+    const std::byte* start;
+    std::int64_t pitch;
+    std::int64_t bytes;
+  };
+
+  std::array<Stream, 3> streams_ = {};
+  std::int64_t lines_ = 0;
+  std::int64_t batch_ = 0;
+};
+
+/// Runs the phases of a piece as plain loops, and fetches the next piece between them.
 struct Alone {
   Worker& worker;
+  Lookahead& next;
 
   [[nodiscard]] static std::int64_t workers() { return 1; }
   [[nodiscard]] const Kernels& kernels() const { return worker.kernels(); }
 
   template <class Body>
   void run(std::int64_t count, std::int64_t /*cost*/, Body body) const {
+    next.fetch_some();
     for (std::int64_t task = 0; task < count; ++task) body(task, worker);
   }
 };
@@ -62,6 +107,9 @@ struct MatrixEngine {
                        Body body) const {
     rows = padded(rows);
     columns = padded(columns);
+    if (runner.workers() == 1 && std::max(rows, columns) <= kLargestRegion) {
+      return runner.run(1, 0, [&](std::int64_t, Worker&) { body(Region{0, rows, 0, columns}); });
+    }
     const auto count = [&](std::int64_t side) {
       return divide_up(rows, side) * divide_up(columns, side);
     };
@@ -147,7 +195,8 @@ void update_piece(const Job& job, std::int64_t index, std::byte* memory, const R
 }  // namespace
 
 void update_piece_alone(const Job& job, std::int64_t piece, std::byte* scratch, Worker& worker) {
-  update_piece(job, piece, scratch, Alone{worker});
+  Lookahead next(job, piece + 1);
+  update_piece(job, piece, scratch, Alone{worker, next});
 }
 
 void update_piece_together(const Job& job, std::int64_t piece, std::byte* scratch, const Team& team,

@@ -20,9 +20,7 @@ struct WorkerScratch {
   [[nodiscard]] float* staging(int worker) const {
     return reinterpret_cast<float*>(start + worker * bytes);
   }
-  [[nodiscard]] std::byte* pieces(int worker) const {
-    return start + worker * bytes + staging_bytes;
-  }
+  [[nodiscard]] std::byte* work(int worker) const { return start + worker * bytes + staging_bytes; }
 };
 
 /// Within one task.

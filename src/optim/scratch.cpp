@@ -10,13 +10,16 @@ void ScratchNeeds::add(const Method& method, const ConstView& weights) {
   const std::int64_t row_sums = method.unit == Method::Unit::row ? row_sum_count(extent) : 0;
   partial_bytes_ += static_cast<std::int64_t>(std::max(
       Tiling::most_boxes(volume(extent)) * sizeof(double), row_sums * sizeof(kernels::RowSums)));
-  if (method.unit == Method::Unit::piece) {
+  if (method.unit == Method::Unit::row) {
+    const std::int64_t values = std::min(extent[1] * extent[2], kCrossValues);
+    work_bytes_ = std::max(work_bytes_, round_up(values * size_of(DType::f32), kCacheLine));
+  } else if (method.unit == Method::Unit::piece) {
     const Extents piece = piece_of(method.iteration, extent);
     Carver counter;
     const PieceScratch counted(counter, piece);
     shared_piece_bytes_ = std::max(shared_piece_bytes_, counter.bytes());
     if (volume(piece) <= kMostValuesAlone) {
-      lone_piece_bytes_ = std::max(lone_piece_bytes_, counter.bytes());
+      work_bytes_ = std::max(work_bytes_, counter.bytes());
     }
   }
 }
@@ -42,7 +45,7 @@ Scratch ScratchNeeds::carve(Carver& carver, int workers) const {
   scratch.partials = carver.take<std::byte>(partial_bytes_);
   scratch.shared_piece = carver.take<std::byte>(shared_piece_bytes_);
   scratch.workers.staging_bytes = staging_floats_ * size_of(DType::f32);
-  scratch.workers.bytes = scratch.workers.staging_bytes + lone_piece_bytes_;
+  scratch.workers.bytes = scratch.workers.staging_bytes + work_bytes_;
   scratch.workers.start = carver.take<std::byte>(workers * scratch.workers.bytes);
   return scratch;
 }

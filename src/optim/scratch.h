@@ -27,7 +27,7 @@ class ScratchNeeds {
   std::int64_t jobs_ = 0;
   std::int64_t partial_bytes_ = 0;
   std::int64_t staging_floats_ = 0;
-  std::int64_t lone_piece_bytes_ = 0;
+  std::int64_t work_bytes_ = 0;
   std::int64_t shared_piece_bytes_ = 0;
 };
 

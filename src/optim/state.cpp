@@ -26,9 +26,20 @@ View slots_of(View tensor, std::int64_t capacity) {
   return tensor;
 }
 
+/// From one slot's matrix to the next. A step reads all slots side by side, and large ones would
+/// all fall into the same sets of the cache, so those are an odd number of lines apart.
+std::int64_t slot_stride(const View& slots) {
+  const std::int64_t area = slots.size() / std::max<std::int64_t>(slots.shape[0], 1);
+  constexpr std::int64_t kLine = kCacheLine / 2;
+  return area < 16 * kLine * kLine ? area : round_up(area, 2 * kLine) + 11 * kLine;
+}
+
 /// The distance from a tensor's start to the next one's.
-std::int64_t padded_bytes(const View& view) {
-  return round_up(view.size() * size_of(view.dtype), kCacheLine);
+std::int64_t padded_bytes(const StateTensor& tensor) {
+  const View& view = tensor.view;
+  const std::int64_t count =
+      is_slots(tensor.name) ? view.shape[0] * slot_stride(view) : view.size();
+  return round_up(count * size_of(view.dtype), kCacheLine);
 }
 
 }  // namespace
@@ -62,7 +73,7 @@ State::State(const Rule& rule, const ConstView& weights, const Precision& precis
 
 std::size_t State::bytes() const {
   std::int64_t total = 0;
-  for (const StateTensor& tensor : tensors()) total += padded_bytes(tensor.view);
+  for (const StateTensor& tensor : tensors()) total += padded_bytes(tensor);
   return total;
 }
 
@@ -73,7 +84,8 @@ void State::place(std::span<std::byte> memory) {
   std::byte* next = memory.data();
   for (StateTensor& tensor : tensors()) {
     tensor.view.data = next;
-    next += padded_bytes(tensor.view);
+    if (is_slots(tensor.name)) tensor.view.strides[0] = slot_stride(tensor.view);
+    next += padded_bytes(tensor);
   }
 }
 

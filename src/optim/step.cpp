@@ -59,15 +59,17 @@ void update_elements(const Job& job, std::int64_t task, Worker& worker) {
                         });
 }
 
-void update_rows(const Job& job, std::int64_t task, RowPass pass, Worker& worker) {
+void update_rows(const Job& job, std::int64_t task, RowPass pass, std::byte* work, Worker& worker) {
   kernels::RowKernel* kernel = worker.kernels().rules.*job.plan->method.row_kernel;
   const Box box = job.tiling.box(task);
   const std::int64_t parts = job.tiling.counts()[2];
   kernels::Rows rows = {pass, job.by_columns, job.extent[1], job.extent[2], nullptr, parts};
   const Touch touch = pass == RowPass::measure ? Touch::gradient : Touch::all;
   worker.for_each_block(job, {job.oriented(box.first), job.oriented(box.size)}, touch,
-                        [&](const kernels::Block& block, std::int64_t matrix) {
-                          if (pass != RowPass::both) {
+                        [&](kernels::Block& block, std::int64_t matrix) {
+                          if (pass == RowPass::both) {
+                            block.work = {work, DType::f32, job.by_columns ? block.length : 0};
+                          } else {
                             const std::int64_t row = matrix * job.extent[1] + box.first[1];
                             const std::int64_t part = pass == RowPass::measure ? task % parts : 0;
                             rows.sums = static_cast<RowSums*>(job.partials) + row * parts + part;
@@ -127,9 +129,10 @@ void take_step(const Crew& crew, std::span<Job> jobs, const Share& share) {
         if (unit_of(job) == Unit::element) {
           update_elements(job, task, worker);
         } else if (unit_of(job) == Unit::row) {
-          update_rows(job, task, has_long_rows(job) ? RowPass::measure : RowPass::both, worker);
+          update_rows(job, task, has_long_rows(job) ? RowPass::measure : RowPass::both,
+                      crew.scratch.workers.work(index), worker);
         } else {
-          update_piece_alone(job, task, crew.scratch.workers.pieces(index), worker);
+          update_piece_alone(job, task, crew.scratch.workers.work(index), worker);
         }
       });
 
@@ -140,7 +143,7 @@ void take_step(const Crew& crew, std::span<Job> jobs, const Share& share) {
     run_phase(
         crew, jobs, [](const Job& job) { return load_if(has_long_rows(job), job); },
         [&](const Job& job, std::int64_t task, Worker& worker, int) {
-          if (owns(share, job, task)) update_rows(job, task, RowPass::apply, worker);
+          if (owns(share, job, task)) update_rows(job, task, RowPass::apply, nullptr, worker);
         });
   }
 

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <bit>
+#include <limits>
 
 #include "optim/method.h"
 
@@ -20,6 +22,11 @@ kernels::Coefficients coefficients_of(const RowBlendAdamW& rule, const StepConte
   const double ramp = std::min(1.0, static_cast<double>(context.step) / warmup);
   kernels::Coefficients c = coefficients_of(adamw_part(rule), context);
   c.blend = static_cast<float>(rule.row_blend * ramp);
+  // A double has 29 more bits of fraction, and an exponent that is biased by 896 more.
+  const double eps = std::max(c.eps, std::numeric_limits<float>::min());
+  c.eps_squared_bits =
+      static_cast<std::int32_t>((std::bit_cast<std::int64_t>(std::min(eps * eps, 0x1p127)) >> 29) -
+                                (std::int64_t{896} << 23));
   return c;
 }
 

@@ -1,0 +1,75 @@
+#!/usr/bin/env bash
+# Links programs outside the checkout in one of the supported ways, and runs them.
+# Arguments: the way, the build folder, and Eigen's include folder. CC and CXX are the compilers.
+set -euo pipefail
+way=$1 build=$2 eigen=$3
+here=$(cd "$(dirname "$0")" && pwd)
+source=$here/../..
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+cp "$here/consumer.c" "$here/eigen_host.cpp" .
+
+cmake --install "$build" --prefix "$work/first" >/dev/null
+mv first prefix # An installed tree can move.
+PKG_CONFIG_PATH=$(dirname "$(find "$work/prefix" -name spanstep.pc)")
+export PKG_CONFIG_PATH
+
+# configure LANGUAGES IMPORT [CMAKE OPTION ...]
+configure() {
+  cat >CMakeLists.txt <<EOF
+cmake_minimum_required(VERSION 3.21)
+project(consumer $1)
+$2
+add_executable(consumer consumer.c)
+target_link_libraries(consumer PRIVATE spanstep::c)
+EOF
+  cmake -G Ninja -B out -DCMAKE_EXPORT_COMPILE_COMMANDS=ON "${@:3}"
+}
+
+case $way in
+  find_package)
+    configure C 'find_package(spanstep 0.1 REQUIRED)' -DCMAKE_PREFIX_PATH="$work/prefix"
+    cmake --build out
+    out/consumer ;;
+  pkg_config)
+    read -ra flags < <(pkg-config --cflags --libs spanstep)
+    "$CC" -std=c99 -Wall -Wextra -Wpedantic -Werror consumer.c "${flags[@]}" -o plain
+    ./plain
+    "$CXX" -x c++ -std=c++11 -Ofast -fno-exceptions consumer.c -x none "${flags[@]}" -o fast
+    ./fast
+    "$CC" -shared -fPIC consumer.c "${flags[@]}" -o plugin.so ;;
+  own_eigen)
+    read -ra flags < <(pkg-config --cflags --libs spanstep)
+    for simd in -O0 '-O1 -march=native'; do
+      # shellcheck disable=SC2086
+      "$CXX" -std=c++20 -w $simd -isystem "$eigen" "${flags[0]}" -c eigen_host.cpp
+      "$CXX" eigen_host.o "${flags[@]}" -o host_first
+      "$CXX" -Wl,--whole-archive "$(find prefix -name libspanstep.a)" -Wl,--no-whole-archive \
+        eigen_host.o "${flags[@]}" -o library_first
+      for program in ./host_first ./library_first; do
+        $program
+        # On a CPU without AVX, one leaked instruction would be fatal.
+        if [ "$simd" = -O0 ] && [ "$(uname -m)" = x86_64 ] && command -v qemu-x86_64; then
+          qemu-x86_64 -cpu Nehalem $program
+        fi
+      done
+    done ;;
+  add_subdirectory)
+    configure 'C CXX' "add_subdirectory([[$source]] spanstep)"
+    grep -q '^CMAKE_BUILD_TYPE:STRING=$' out/CMakeCache.txt
+    if grep -E '"command".*(/tests/|/bench/|-Werror|consumer.*-(m|f|W|O|std))' out/compile_commands.json; then exit 1; fi
+    if grep -E '"command".* -(m|f|W|O|std).*consumer' out/compile_commands.json; then exit 1; fi ;;
+  fetch_content)
+    mkdir origin
+    cp -r "$source"/{CMakeLists.txt,include,src} origin
+    git -C origin init -q
+    git -C origin add .
+    git -C origin -c user.name=test -c user.email=test@localhost commit -qm copy
+    # The host's flags reach the library's sources here, and must not break them.
+    configure C "include(FetchContent)
+      FetchContent_Declare(spanstep GIT_REPOSITORY [[file://$work/origin]] GIT_TAG $(git -C origin rev-parse HEAD))
+      FetchContent_MakeAvailable(spanstep)" -DCMAKE_CXX_FLAGS='-ffast-math -fno-exceptions'
+    cmake --build out
+    out/consumer ;;
+esac
