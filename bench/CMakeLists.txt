@@ -19,6 +19,10 @@ if(SPANSTEP_DEMO)
   add_executable(spanstep_demo demo/compression.cpp demo/main.cpp)
   spanstep_own_target(spanstep_demo)
   target_link_libraries(spanstep_demo PRIVATE spanstep_demo_model)
+
+  add_executable(spanstep_study demo/journal.cpp demo/study.cpp)
+  spanstep_own_target(spanstep_study)
+  target_link_libraries(spanstep_study PRIVATE spanstep_demo_model)
 endif()
 
 if(SPANSTEP_BENCHMARKS)

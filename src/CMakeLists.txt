@@ -1,5 +1,6 @@
 add_library(spanstep
   c_api/boundary.cpp
+  c_api/checkpoint.cpp
   c_api/lut.cpp
   c_api/optimizer.cpp
   c_api/rule.cpp
@@ -7,6 +8,11 @@ add_library(spanstep
   lut/finite.cpp
   lut/fit.cpp
   lut/lut.cpp
+  optim/checkpoint/contents.cpp
+  optim/checkpoint/format.cpp
+  optim/checkpoint/load.cpp
+  optim/checkpoint/safetensors.cpp
+  optim/checkpoint/save.cpp
   optim/gradients.cpp
   optim/job.cpp
   optim/method.cpp
@@ -18,6 +24,7 @@ add_library(spanstep
   optim/rule_json.cpp
   optim/rules/adam_cm.cpp
   optim/rules/adamw.cpp
+  optim/rules/critical_momenta.cpp
   optim/rules/muon.cpp
   optim/rules/rmnp.cpp
   optim/rules/row_blend_adamw.cpp
@@ -29,9 +36,12 @@ add_library(spanstep
   optim/update.cpp
   optim/worker.cpp
   runtime/cpu.cpp
+  runtime/crc32.cpp
   runtime/fields.cpp
+  runtime/files.cpp
   runtime/grid.cpp
   runtime/json.cpp
+  runtime/json_options.cpp
   runtime/memory.cpp
   runtime/names.cpp
   runtime/overlap.cpp

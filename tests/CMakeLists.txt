@@ -11,6 +11,8 @@ find_package(Threads REQUIRED)
 set(suites
   c_api/lut_test
   c_api/optimizer_test
+  checkpoint/faults_test
+  checkpoint/resume_test
   kernels/memory_test
   kernels/product_test
   kernels/sort_test
@@ -21,6 +23,7 @@ set(suites
   optim/golden_test
   optim/host_test
   optim/layouts_test
+  optim/muon_family_test
   optim/precision_test
   optim/properties_test
   optim/registry_test
@@ -58,7 +61,10 @@ foreach(suite ${suites})
     set(first_suite ${name})
   endif()
   add_test(NAME ${suite} COMMAND ${name})
-  string(REGEX MATCHALL "^[a-z_]+|golden" labels ${suite})
+  cmake_path(GET suite PARENT_PATH labels)
+  if(suite MATCHES golden)
+    list(APPEND labels golden)
+  endif()
   # Tests run side by side with more threads than cores, where spinning only wastes time.
   set_tests_properties(${suite} PROPERTIES LABELS "${labels}" TIMEOUT 900
                        ENVIRONMENT OMP_WAIT_POLICY=passive)
@@ -83,9 +89,34 @@ endif()
 
 if(SPANSTEP_DEMO)
   add_test(NAME demo/run COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/demo/check_run.sh
-                                 $<TARGET_FILE:spanstep_demo>)
+                                 $<TARGET_FILE:spanstep_demo> $<TARGET_FILE:spanstep_study>)
   set_tests_properties(demo/run PROPERTIES LABELS demo)
 endif()
+
+# Without SPANSTEP_FUZZERS these are not built, but clang-tidy needs their compile commands.
+# A target's seeds are the files of data/ that match the pattern.
+function(spanstep_fuzzer name pattern)
+  add_executable(${name}_fuzzer EXCLUDE_FROM_ALL fuzz/${name}_fuzzer.cpp support/tensor.cpp
+                 support/trial.cpp)
+  spanstep_internal_target(${name}_fuzzer)
+  target_include_directories(${name}_fuzzer PRIVATE .)
+  target_link_libraries(${name}_fuzzer PRIVATE spanstep)
+  if(SPANSTEP_FUZZERS)
+    set_target_properties(${name}_fuzzer PROPERTIES EXCLUDE_FROM_ALL OFF)
+    target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
+    file(GLOB seeds data/${pattern})
+    file(COPY ${seeds} DESTINATION corpus/${name})
+    add_test(NAME fuzz/${name} COMMAND ${name}_fuzzer -runs=3000 -seed=1 corpus/${name})
+    set_tests_properties(fuzz/${name} PROPERTIES LABELS fuzz)
+  endif()
+endfunction()
+
+if(SPANSTEP_FUZZERS)
+  target_compile_options(spanstep PRIVATE -fsanitize=fuzzer-no-link
+                         -fno-sanitize-coverage=stack-depth)
+endif()
+spanstep_fuzzer(checkpoint "*_[vs]*.safetensors")
+spanstep_fuzzer(options "option_seeds/*")
 
 if(SPANSTEP_HOST_TESTS)
   include(hosts.cmake)

@@ -61,4 +61,14 @@ bool parse_flags(std::span<char*> arguments, const std::vector<Flag>& flags,
   return true;
 }
 
+int run_program(int argc, char** argv, void (*program)(std::span<char*> arguments)) {
+  try {
+    program({argv + 1, argv + argc});
+    return 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "error: %s\n", error.what());
+    return 1;
+  }
+}
+
 }  // namespace bench

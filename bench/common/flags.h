@@ -22,4 +22,7 @@ struct Flag {
 bool parse_flags(std::span<char*> arguments, const std::vector<Flag>& flags,
                  const std::string& usage);
 
+/// The whole of a `main`: an exception becomes a message and the status 1.
+int run_program(int argc, char** argv, void (*program)(std::span<char*> arguments));
+
 }  // namespace bench

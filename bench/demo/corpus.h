@@ -18,7 +18,9 @@ class Corpus {
   Corpus(const std::string& path, std::int64_t context);
 
   [[nodiscard]] const std::string& name() const { return name_; }
-  [[nodiscard]] const std::string& training_text() const { return training_; }
+  [[nodiscard]] std::size_t fingerprint() const {
+    return std::hash<std::string>()(training_ + validation_);
+  }
   [[nodiscard]] std::size_t size() const { return training_.size() + validation_.size(); }
 
   [[nodiscard]] Batch sample(std::int64_t windows, std::mt19937_64& random) const;

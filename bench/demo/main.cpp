@@ -11,10 +11,11 @@ namespace demo {
 namespace {
 
 constexpr const char* kUsage =
-    R"(bench/run [FLAGS]    trains a byte-level transformer with AdamW and with each recipe,
-                     then quantizes its keys and values
-bench/run micro [FILTER]  times every kernel against this machine's limits
-bench/run peers      times the optimizers beside PyTorch's and ggml's)";
+    R"(bench/run [FLAGS]          trains a byte-level transformer with AdamW and with each recipe,
+                           then quantizes its keys and values
+bench/run study [FLAGS]    sweeps learning rates to find which rule trains best
+bench/run micro [FILTER]   times every kernel against this machine's limits
+bench/run peers [FLAGS]    times the optimizers beside PyTorch's and ggml's)";
 
 struct Contender {
   std::string name;
@@ -32,7 +33,7 @@ std::vector<Contender> contenders() {
            recipes::RMNPGrouped{.lr_rmnp = 0.005, .lr_adam = 6e-3},
            recipes::AdaptiveRowTAdamW{
                .lr = 6e-3, .betas = {0.9, 0.95}, .row_blend_warmup_steps = 40},
-           recipes::AdamCM{.lr = 5e-5}}) {
+           recipes::AdamCM{.lr = 8e-4, .betas = {0.9, 0.95}}}) {
     list.push_back({spanstep::name_of(recipe), spanstep::rules_of(recipe)});
   }
   return list;
@@ -91,12 +92,4 @@ void compare(std::span<char*> arguments) {
 }  // namespace
 }  // namespace demo
 
-int main(int argc, char** argv) {
-  try {
-    demo::compare({argv + 1, argv + argc});
-    return 0;
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "error: %s\n", error.what());
-    return 1;
-  }
-}
+int main(int argc, char** argv) { return bench::run_program(argc, argv, demo::compare); }

@@ -22,7 +22,7 @@ void show_progress(const std::string& label, const Run& run, std::int64_t steps)
   const bool terminal = isatty(STDERR_FILENO) != 0;
   const bool last = sample.step == steps;
   if (!terminal && !last && run.curve.size() % (kSamples / 4) != 0) return;
-  std::fprintf(stderr, "%-32s step %4ld/%ld  validation loss %.4f  %5.1f s%c", label.c_str(),
+  std::fprintf(stderr, "%-44s step %4ld/%ld  validation loss %.4f  %5.1f s%c", label.c_str(),
                static_cast<long>(sample.step), static_cast<long>(steps), sample.loss,
                sample.seconds, terminal && !last ? '\r' : '\n');
 }

@@ -21,7 +21,10 @@ typedef enum {
   SPANSTEP_INVALID_ARGUMENT = 2,
   SPANSTEP_OUT_OF_MEMORY = 3,
   SPANSTEP_UNSUPPORTED = 4,
-  SPANSTEP_INTERNAL_ERROR = 5
+  SPANSTEP_INTERNAL_ERROR = 5,
+  SPANSTEP_IO_ERROR = 6,
+  SPANSTEP_CORRUPT = 7,
+  SPANSTEP_MISMATCH = 8
 } spanstep_status;
 
 enum { SPANSTEP_F32 = 0, SPANSTEP_BF16 = 1, SPANSTEP_F16 = 2 };
@@ -75,9 +78,10 @@ typedef struct spanstep_optimizer spanstep_optimizer;
 typedef struct {
   double lr_scale;
   double grad_scale;
+  int32_t collect_stats;
 } spanstep_step_options;
 #define SPANSTEP_STEP_DEFAULTS \
-  { 1.0, 1.0 }
+  { 1.0, 1.0, 0 }
 
 typedef struct {
   int32_t applied;
@@ -85,6 +89,12 @@ typedef struct {
   int64_t bad_param;          /* The first one that the guard refused, or -1. */
   const char* bad_param_name; /* Or NULL. Lives as long as the optimizer. */
 } spanstep_step_report;
+
+typedef struct {
+  double grad_norm;
+  double update_rms;
+  double update_ratio;
+} spanstep_param_stats;
 
 /* Options: check_finite, max_grad_norm, seed, threads, isa. */
 SPANSTEP_API spanstep_status spanstep_optimizer_create(const char* options,
@@ -159,6 +169,30 @@ SPANSTEP_API spanstep_status spanstep_optimizer_check_gradients(spanstep_optimiz
                                                                 spanstep_step_report* report);
 /* The only call that writes to gradients. */
 SPANSTEP_API spanstep_status spanstep_optimizer_zero_grad(spanstep_optimizer* optimizer);
+
+/* From the last step with collect_stats that moved the parameter; an error if there was none. */
+SPANSTEP_API spanstep_status spanstep_optimizer_get_stats(const spanstep_optimizer* optimizer,
+                                                          int64_t param,
+                                                          spanstep_param_stats* stats);
+
+SPANSTEP_API spanstep_status spanstep_optimizer_save(const spanstep_optimizer* optimizer,
+                                                     const char* path);
+SPANSTEP_API spanstep_status spanstep_optimizer_load(spanstep_optimizer* optimizer,
+                                                     const char* path);
+SPANSTEP_API spanstep_status
+spanstep_optimizer_checkpoint_bytes(const spanstep_optimizer* optimizer, int64_t* bytes);
+SPANSTEP_API spanstep_status spanstep_optimizer_save_memory(const spanstep_optimizer* optimizer,
+                                                            void* memory, int64_t bytes);
+/* Options: partial, keep_options. */
+SPANSTEP_API spanstep_status spanstep_optimizer_load_with(spanstep_optimizer* optimizer,
+                                                          const char* path, const char* options);
+SPANSTEP_API spanstep_status spanstep_optimizer_load_memory(spanstep_optimizer* optimizer,
+                                                            const void* memory, int64_t bytes,
+                                                            const char* options);
+/* What the last load did: {"loaded": 3, "left_out": [{"name": ..., "reason": ...}]}. It is valid
+ * until the next call on the optimizer. */
+SPANSTEP_API spanstep_status spanstep_optimizer_load_report(spanstep_optimizer* optimizer,
+                                                            const char** report);
 
 /* A step's lr_scale under {"schedule": "cosine", "warmup_steps": 100, "total_steps": 5000};
  * the other schedules are "linear" and "wsd". */

@@ -11,10 +11,14 @@ namespace spanstep {
 enum class ErrorCode {
   invalid_argument = 2,
   out_of_memory = 3,
-  unsupported = 4,  ///< This CPU or this build cannot do what was asked.
+  unsupported = 4,  ///< This CPU, build or release cannot do what was asked.
+  io = 6,           ///< The system refused to read or write a file.
+  corrupt = 7,      ///< Stored bytes are cut short, damaged or not of the format.
+  mismatch = 8,     ///< A sound checkpoint does not suit the registered parameters.
 };
 
-/// What the library throws. A call that throws has changed nothing.
+/// What the library throws, except for `std::bad_alloc` when even small allocations fail. A call
+/// that throws has changed nothing.
 class SPANSTEP_API Error : public std::runtime_error {
  public:
   Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}

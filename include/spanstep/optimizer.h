@@ -4,11 +4,14 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "spanstep/recipes.h"
 #include "spanstep/runtime.h"
@@ -33,8 +36,9 @@ struct OptimizerOptions {
 };
 
 struct StepOptions {
-  double lr_scale = 1;    ///< Multiplies every group's `lr`: a schedule goes here.
-  double grad_scale = 1;  ///< Multiplies gradients as they are read: 1 / loss scale, say.
+  double lr_scale = 1;         ///< Multiplies every group's `lr`: a schedule goes here.
+  double grad_scale = 1;       ///< Multiplies gradients as they are read: 1 / loss scale, say.
+  bool collect_stats = false;  ///< Fills each parameter's `ParamStats`, in a slower step.
 };
 
 struct StepReport {
@@ -43,6 +47,30 @@ struct StepReport {
   std::optional<double> grad_norm = {};
   std::optional<ParamId> bad_param = {};  ///< The first parameter that the guard refused.
   std::string_view bad_param_name = {};   ///< Lives as long as the optimizer.
+};
+
+/// Of one parameter in one step. The update is the whole change in the weights, decay included.
+struct ParamStats {
+  double grad_norm = 0;  ///< Scaled, and before clipping.
+  double update_rms = 0;
+  double update_ratio = 0;  ///< The update's norm over the weights' before it; infinite from zero.
+};
+
+struct LoadOptions {
+  /// Loads the parameters that match and reports the others, instead of refusing the checkpoint.
+  bool partial = false;
+  /// Keeps this optimizer's options and its groups', instead of restoring the saved ones.
+  bool keep_options = false;
+};
+
+struct LoadReport {
+  struct Omission {
+    std::string name;
+    std::string reason;  ///< Continues the name, as in "is in the checkpoint, but not registered".
+  };
+
+  std::int64_t loaded = 0;
+  std::vector<Omission> left_out = {};
 };
 
 /// A gradient to bind: a view, a span or vector, or `{}` for none. Steps only read it;
@@ -65,6 +93,8 @@ struct RecipeGroups {
 /// Under a recipe, matrices and stacks take the matrix rule unless marked `partner`, as embeddings
 /// and the output head should be. Flat views always take the partner.
 enum class Role { by_shape, partner };
+
+struct Registry;
 
 /// Not for use from two threads at once; separate optimizers are independent. Memory behind the
 /// views must stay valid while it is bound.
@@ -121,6 +151,17 @@ class SPANSTEP_API Optimizer {
   /// Fills every bound gradient with zeros.
   void zero_grad();
 
+  /// Writes all that later steps depend on, but not the weights, as safetensors. The file is
+  /// replaced in one go: after a crash it is the old checkpoint or the new one.
+  void save(const std::filesystem::path& path) const;
+  /// `memory` has `checkpoint_bytes()` bytes.
+  void save(std::span<std::byte> memory) const;
+  [[nodiscard]] std::size_t checkpoint_bytes() const;
+
+  /// Restores the registered parameters by name. It checks everything before it changes anything.
+  LoadReport load(const std::filesystem::path& path, const LoadOptions& options = {});
+  LoadReport load(std::span<const std::byte> memory, const LoadOptions& options = {});
+
   /// The scratch that a step needs with today's parameters, rules and threads.
   [[nodiscard]] std::size_t scratch_bytes() const;
   /// Uses the host's memory as scratch; an empty span returns to the optimizer's own.
@@ -138,9 +179,10 @@ class SPANSTEP_API Optimizer {
   [[nodiscard]] GroupId group(ParamId param) const;
   [[nodiscard]] std::int64_t step_count(ParamId param) const;
   [[nodiscard]] const State& state(ParamId param) const;
+  /// From the last step with `collect_stats` that moved this parameter, if there was one.
+  [[nodiscard]] std::optional<ParamStats> stats(ParamId param) const;
 
  private:
-  struct Registry;
   std::unique_ptr<Registry> registry_;
 };
 

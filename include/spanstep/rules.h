@@ -2,8 +2,11 @@
 // Each yields a direction u and applies w <- (1 - lr * weight_decay) * w - lr * u.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <optional>
 #include <variant>
+#include <vector>
 
 #include "spanstep/version.h"
 
@@ -35,6 +38,22 @@ struct AdamW {
   bool bias_correction = true;
 };
 
+/// What Muon's orthogonal R x C update is multiplied by.
+enum class MuonScale {
+  original,   ///< sqrt(max(1, R / C))
+  match_rms,  ///< 0.2 sqrt(max(R, C)), so that AdamW's learning rate carries over (Moonshot AI).
+  spectral,   ///< sqrt(R / C)
+};
+
+/// (a, b, c) of one Newton-Schulz step X <- a X + (b A + c A^2) X, with A = X X^T.
+using NsStep = std::array<double, 3>;
+
+/// `polar_express` (Amsel et al.) gets nearer to orthogonal in the same steps.
+enum class NsPreset { jordan, polar_express };
+
+/// A preset, or a list whose last step repeats.
+using NsCoefficients = std::variant<NsPreset, std::vector<NsStep>>;
+
 /// Nesterov momentum, orthogonalized by a Newton-Schulz iteration (Jordan et al.). For hidden
 /// matrices. Half of AdamW's state, and by far the most arithmetic per step.
 struct Muon {
@@ -45,6 +64,13 @@ struct Muon {
   /// Cuts the rows into this many equal matrices, such as attention heads or fused Q, K and V.
   std::int64_t head_splits = 1;
   Arithmetic arithmetic = Arithmetic::f32;
+  bool nesterov = true;
+  MuonScale scale = MuonScale::original;
+  NsCoefficients coefficients = NsPreset::jordan;
+  /// NorMuon: evens out the rows by a running mean of their squares, at one more float a row.
+  std::optional<double> row_norm_beta = {};
+  /// Decays only the weights that the update also moves toward zero.
+  bool cautious_decay = false;
 };
 
 /// Momentum, partly orthogonalized tile by tile, at a cost per weight that does not grow with the
@@ -91,8 +117,20 @@ struct AdamCM {
   Arithmetic arithmetic = Arithmetic::f32;
 };
 
+/// Adam with the mean of a buffer of past momenta added to its own (Malviya et al.): the published
+/// optimizer that `AdamCM` is a variant of. For any shape.
+struct CriticalMomenta {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  std::int64_t buffer_capacity = 5;  ///< Each entry costs as much as one moment.
+  double decay_lambda = 0.7;
+};
+
 /// Later releases add alternatives at the end: give a visitor a generic overload.
-using Rule = std::variant<AdamW, Muon, TiledMuon, Rmnp, RowBlendAdamW, AdamCM>;
+using Rule = std::variant<AdamW, Muon, TiledMuon, Rmnp, RowBlendAdamW, AdamCM, CriticalMomenta>;
 
 /// The name that JSON options use, such as "tiled_muon".
 SPANSTEP_API const char* name_of(const Rule& rule);

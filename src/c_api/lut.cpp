@@ -2,7 +2,7 @@
 
 #include "c_api/boundary.h"
 #include "lut/options.h"
-#include "runtime/json.h"
+#include "runtime/json_options.h"
 #include "runtime/views.h"
 
 using namespace spanstep;

@@ -22,7 +22,9 @@ void give(Id id, int64_t* out) {
 std::string_view name_from(const char* name) { return &required(name, "name"); }
 
 StepOptions from_c(const spanstep_step_options* options) {
-  return options == nullptr ? StepOptions() : StepOptions{options->lr_scale, options->grad_scale};
+  return options == nullptr
+             ? StepOptions()
+             : StepOptions{options->lr_scale, options->grad_scale, options->collect_stats != 0};
 }
 
 spanstep_status conclude(const StepReport& result, spanstep_step_report* out) {
@@ -66,7 +68,7 @@ spanstep_status spanstep_optimizer_add_group(spanstep_optimizer* optimizer, cons
                                              int64_t* group) {
   return with(optimizer, [&](Optimizer& o) {
     Precision precision;
-    const Rule parsed = parse_rule(rule, precision);
+    const Rule parsed = parse_rule({"group", rule}, precision);
     give(o.add_group(parsed, precision), group);
   });
 }
@@ -93,7 +95,7 @@ spanstep_status spanstep_optimizer_set_rule(spanstep_optimizer* optimizer, int64
 spanstep_status spanstep_optimizer_get_rule(spanstep_optimizer* optimizer, int64_t group,
                                             const char** rule) {
   return with(optimizer, [&](Optimizer& o) {
-    optimizer->text = rule_json(o.rule(GroupId(group)), o.precision(GroupId(group)));
+    optimizer->text = rule_json(o.rule(GroupId(group)), o.precision(GroupId(group))).dump();
     required(rule, "rule") = optimizer->text.c_str();
   });
 }
@@ -187,4 +189,13 @@ spanstep_status spanstep_optimizer_check_gradients(spanstep_optimizer* optimizer
 
 spanstep_status spanstep_optimizer_zero_grad(spanstep_optimizer* optimizer) {
   return with(optimizer, [](Optimizer& o) { o.zero_grad(); });
+}
+
+spanstep_status spanstep_optimizer_get_stats(const spanstep_optimizer* optimizer, int64_t param,
+                                             spanstep_param_stats* stats) {
+  return with(optimizer, [&](const Optimizer& o) {
+    const std::optional<ParamStats> found = o.stats(ParamId(param));
+    if (!found) fail("no step with collect_stats has moved \"", o.name(ParamId(param)), '"');
+    required(stats, "stats") = {found->grad_norm, found->update_rms, found->update_ratio};
+  });
 }

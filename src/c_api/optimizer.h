@@ -9,6 +9,7 @@
 struct spanstep_optimizer {
   spanstep::Optimizer optimizer;
   std::unique_ptr<spanstep::c_api::HostExecutor> executor = {};
+  spanstep::LoadReport load_report = {};
   std::string text = {};  ///< Behind the last string that a call gave out.
 };
 

@@ -78,7 +78,7 @@ spanstep_status spanstep_rule_create(const char* options, spanstep_rule** out) {
     auto handle = std::make_unique<spanstep_rule>();
     UpdateOptions& call = handle->options;
     handle->rule = parse_rule(
-        options, call.precision,
+        {"rule", options}, call.precision,
         runtime_fields(call.threads, call.isa).append({{"check_finite", &call.check_finite}}));
     call.isa = resolve(call.isa);
     *out = handle.release();

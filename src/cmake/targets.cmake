@@ -35,6 +35,8 @@ function(spanstep_internal_target target)
   target_compile_definitions(${target} PRIVATE ${SPANSTEP_KERNEL_FAMILY})
   target_compile_options(${target} PRIVATE -fno-fast-math -fno-math-errno -ffp-contract=off
                          -fexceptions)
+  # GCC 12 gives false alarms on every move of a std::variant that holds containers.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON
                         CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 endfunction()
@@ -56,7 +58,7 @@ function(spanstep_add_kernels target)
     # GCC 12 warns about the undefined lanes within its own AVX-512 intrinsics.
     target_compile_options(${objects} PRIVATE ${SPANSTEP_${isa}_FLAGS} -O2 -fno-lto
                            -fno-strict-aliasing
-                           $<$<AND:$<CXX_COMPILER_ID:GNU>,$<STREQUAL:${isa},avx512>>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+                           $<$<AND:$<CXX_COMPILER_ID:GNU>,$<STREQUAL:${isa},avx512>>:-Wno-uninitialized>)
     set_target_properties(${objects} PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
     target_sources(${target} PRIVATE $<TARGET_OBJECTS:${objects}>)
   endforeach()

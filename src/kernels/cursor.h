@@ -13,7 +13,7 @@ enum class Types { plain, lean, mixed };
 
 SPANSTEP_INLINE Types types_of(const Block& block) {
   if (block.weights.dtype != DType::f32 || block.target.dtype != DType::f32 ||
-      block.gradient.dtype != block.first.dtype) {
+      block.gradient.dtype != block.first.dtype || block.changes != nullptr) {
     return Types::mixed;
   }
   return block.first.dtype == DType::f32 ? Types::plain : Types::lean;
@@ -41,8 +41,10 @@ struct Line {
         target(block.target, line),
         master(block.master, line),
         work(block.work, line),
+        changes(block.changes),
         c(scalars),
         weight_factor(block.writes_change ? scalars.weight_loss : scalars.weight_keep),
+        weight_share(block.writes_change ? 0 : 1),
         noise_step(block.noise.step * kGolden),
         noise_stride(block.noise.stride * kGolden),
         noise_start(block.noise.index * kGolden + static_cast<std::uint32_t>(line) * noise_stride +
@@ -68,12 +70,24 @@ struct Line {
   Run target;
   Run master;
   Run work;
+  ChangeSums* changes;
   Coefficients c;
   float weight_factor;
+  float weight_share;  ///< The factor without decay.
   std::uint32_t noise_step;
   std::uint32_t noise_stride;
   std::uint32_t noise_start;
 };
+
+[[gnu::noinline]] inline void add_squares(V change, V weights, ChangeSums& sums) {
+  const auto total = [](V x) SPANSTEP_LAMBDA {
+    Wide squares;
+    squares.add_square(Wide(x));
+    return squares.total();
+  };
+  sums.change += total(change);
+  sums.weights += total(weights);
+}
 
 /// One vector of a line: a whole one, or the `count` elements of its tail.
 template <Types kTypes, bool kTail>
@@ -120,7 +134,15 @@ class Cursor {
     return hn::Mul(w, splat(line_.weight_factor));
   }
 
+  [[nodiscard]] SPANSTEP_INLINE V undecayed(V w) const {
+    return hn::Mul(w, splat(line_.weight_share));
+  }
+
   SPANSTEP_INLINE void set_result(V result) const {
+    if (kTypes == Types::mixed && line_.changes != nullptr) [[unlikely]] {
+      const V w = weights();
+      add_squares(live(hn::Sub(result, undecayed(w))), w, *line_.changes);
+    }
     const DType dtype = type(line_.target.dtype);
     if (dtype == DType::f32) {
       write(line_.target.start, DType::f32, result);
@@ -152,6 +174,10 @@ class Cursor {
     kTail ? store_first(dtype, x, to, count_) : store_as(dtype, x, to);
   }
 
+  [[nodiscard]] SPANSTEP_INLINE DType state_type() const {
+    return type(line_.first.dtype, DType::bf16) == DType::f32 ? DType::f32 : DType::bf16;
+  }
+
   /// The same place in another line.
   [[nodiscard]] SPANSTEP_INLINE Cursor in(const Line& other) const {
     return {other, index, count_, phases_};
@@ -178,9 +204,6 @@ class Cursor {
   }
   [[nodiscard]] SPANSTEP_INLINE DType gradient_type() const {
     return type(line_.gradient.dtype, DType::bf16);
-  }
-  [[nodiscard]] SPANSTEP_INLINE DType state_type() const {
-    return type(line_.first.dtype, DType::bf16) == DType::f32 ? DType::f32 : DType::bf16;
   }
   [[nodiscard]] SPANSTEP_INLINE bool has_master() const {
     return kTypes == Types::mixed && line_.master.start != nullptr;

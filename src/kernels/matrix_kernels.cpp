@@ -101,10 +101,29 @@ void scale(const Scaling& scaling, const Region& region) {
   for (std::int64_t row = region.row; row < region.row_end; row += kPatch) {
     for (std::int64_t column = region.column; column < region.column_end; column += kPatch) {
       if (s.transposed) transpose_patch(s.in, s.out, column, row);
-      map_patch(from, s.out, row, column, [&](V x, std::int64_t, std::int64_t) SPANSTEP_LAMBDA {
+      map_patch(from, s.out, row, column, [&](V x, std::int64_t i, std::int64_t j) SPANSTEP_LAMBDA {
         x = hn::Mul(x, splat(s.factor));
+        if (s.row_factors != nullptr) x = hn::Mul(x, splat(s.row_factors[row + i]));
+        if (s.column_factors != nullptr) x = hn::Mul(x, load(s.column_factors + column + j));
         return s.round_bf16 ? round_bf16(x) : x;
       });
+    }
+  }
+}
+
+void square_sums(const Matrix& matrix, bool of_columns, std::int64_t first, std::int64_t length,
+                 float* sums) {
+  for (std::int64_t i = first; i < first + kPatch; i += of_columns ? kLanes : 1) {
+    V sum = hn::Zero(kF);
+    for (std::int64_t k = 0; k < length; k += of_columns ? 1 : kLanes) {
+      const V x = of_columns ? load(element(matrix, k, i))
+                             : first_lanes(load(element(matrix, i, k)), least(kLanes, length - k));
+      sum = hn::MulAdd(x, x, sum);
+    }
+    if (of_columns) {
+      store(sum, sums + i);
+    } else {
+      sums[i] = static_cast<float>(Wide(sum).total());
     }
   }
 }
@@ -114,6 +133,6 @@ void scale(const Scaling& scaling, const Region& region) {
 // Highway's baseline may be one lane wide, where Eigen still has SSE2.
 const MatrixKernels kMatrixKernels = {
     HWY_NATIVE_FMA && kLanes > 1 ? multiply_highway : multiply_eigen, multiply_highway,
-    multiply_eigen, scale};
+    multiply_eigen, scale, square_sums};
 
 }  // namespace spanstep::kernels::SPANSTEP_ISA

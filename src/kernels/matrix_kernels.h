@@ -50,6 +50,9 @@ struct Scaling {
   float factor = 1;
   bool transposed = false;
   bool round_bf16 = false;
+  /// At most one of these: a further factor for each row of `out`, or for each column.
+  const float* row_factors = nullptr;
+  const float* column_factors = nullptr;
 };
 
 /// An element of a result has the same bits whichever region computes it.
@@ -59,6 +62,9 @@ struct MatrixKernels {
   void (*multiply_highway)(const Product& product, const Region& region);
   void (*multiply_eigen)(const Product& product, const Region& region);
   void (*scale)(const Scaling& scaling, const Region& region);
+  /// sums[i] = the sum of squares of row i, or of column i, for a patch's worth from `first` on.
+  void (*square_sums)(const Matrix& matrix, bool of_columns, std::int64_t first,
+                      std::int64_t length, float* sums);
 };
 
 SPANSTEP_DISPATCH(MatrixKernels, matrix_kernels)

@@ -27,11 +27,12 @@ SPANSTEP_INLINE Moments advance_moments_bf16(const At& at, V g) {
   return next;
 }
 
-/// The sums of both moments over the slots, in slot order. They are more streams than the CPU
-/// prefetches by itself.
+/// How many elements ahead slots are prefetched: they are more streams than the CPU follows.
+constexpr std::int64_t kAhead = 192;
+
+/// The sums of both moments over the slots, in slot order.
 template <class At>
 SPANSTEP_INLINE Moments sum_slots(const At& at, const Slots& slots) {
-  constexpr std::int64_t kAhead = 192;
   const auto* firsts = static_cast<const std::uint16_t*>(slots.first);
   const auto* seconds = static_cast<const std::uint16_t*>(slots.second);
   Moments sums = {hn::Zero(kF), hn::Zero(kF)};
@@ -72,6 +73,33 @@ void adam_cm(const Block& block, const Coefficients& c) {
     });
     slots.first = firsts + block.first.stride;
     slots.second = seconds + block.first.stride;
+  }
+}
+
+/// m <- ema(m, g), a = m + the buffer's mean, v <- ema(v, a^2), u = a / (sqrt(v) + eps); then m is
+/// offered to the buffer. 28 bytes, and 4 for each slot.
+void critical_momenta(const Block& block, const Coefficients& c) {
+  const Slots slots = block.slots;
+  const std::int64_t pitch = slots.pitch * size_of(block.first.dtype);
+  const V share = splat(1 / static_cast<float>(most<std::int64_t>(slots.filled_before, 1)));
+  char* buffer = static_cast<char*>(slots.first);
+  Line line(block, c, 0);
+  for (std::int64_t left = block.lines; left > 0;
+       --left, line.advance(1), buffer += line.first.pitch) {
+    walk(types_of(block), line, 0, block.length, [&](const auto& at) SPANSTEP_LAMBDA {
+      V sum = hn::Zero(kF);
+      for (std::int64_t slot = 0; slot < slots.filled_before; ++slot) {
+        prefetch(buffer + slot * pitch + (at.index + kAhead) * size_of(at.state_type()));
+        sum = hn::Add(sum, at.read(buffer + slot * pitch, at.state_type()));
+      }
+      const V m = average(at.first(), at.gradient(), at.c.first);
+      const V a = hn::MulAdd(sum, share, m);
+      // `a` can be twice the largest gradient that the guard lets through.
+      const V v = average(at.second(), hn::Min(hn::Mul(a, a), splat(3e38F)), at.c.second);
+      at.set_moments(m, v);
+      if (slots.written >= 0) at.write(buffer + slots.written * pitch, at.state_type(), m);
+      at.apply(adam_direction(at, a, v));
+    });
   }
 }
 
@@ -208,15 +236,21 @@ double load_momentum(const Block& block, const Coefficients& c) {
 /// u = scale * work. 8 bytes.
 void apply_work(const Block& block, const Coefficients& c, float scale) {
   walk(block, c, [&](const auto& at) SPANSTEP_LAMBDA {
-    const V u = hn::Mul(at.work(), splat(scale));
-    at.apply(at.c.round_bf16 ? round_bf16(u) : u);
+    const V scaled = hn::Mul(at.work(), splat(scale));
+    const V u = at.c.round_bf16 ? round_bf16(scaled) : scaled;
+    const V w = at.weights();
+    V base = at.decayed(w);
+    if (at.c.cautious)
+      base = hn::IfThenElse(hn::Lt(hn::Mul(w, u), hn::Zero(kF)), at.undecayed(w), base);
+    at.set_result(hn::MulAdd(u, splat(at.c.step), base));
   });
 }
 
 }  // namespace
 
 const RuleKernels kRuleKernels = {
-    adamw, adam_cm, walk_rows<Rmnp>, walk_rows<RowBlend>, load_momentum, apply_work,
+    adamw,         adam_cm,    critical_momenta, walk_rows<Rmnp>, walk_rows<RowBlend>,
+    load_momentum, apply_work,
 };
 
 }  // namespace spanstep::kernels::SPANSTEP_ISA

@@ -27,6 +27,7 @@ struct Coefficients {
   /// As a float's bits, but with an exponent field that goes below zero instead of underflowing.
   std::int32_t eps_squared_bits = 0;
   bool round_bf16 = false;
+  bool cautious = false;
 };
 
 /// Stochastic rounding draws from a hash of `key` and each element's row-major index, mod 2^32.
@@ -37,13 +38,20 @@ struct Noise {
   std::uint32_t step = 1;    ///< Along a line.
 };
 
-/// AdamCM's buffer of bf16 moments. Its lines have the stride of the first moment's.
+/// A buffer of past moments. Its lines have the stride of the first moment's.
 struct Slots {
   void* first = nullptr;
   void* second = nullptr;
-  std::int64_t pitch = 0;     ///< Elements from slot to slot.
-  std::int64_t filled = 0;    ///< With this step's entry.
+  std::int64_t pitch = 0;   ///< Elements from slot to slot.
+  std::int64_t filled = 0;  ///< With this step's entry.
+  std::int64_t filled_before = 0;
   std::int64_t written = -1;  ///< The slot that takes this step's moments, if any.
+};
+
+/// Sums of squares, for statistics.
+struct ChangeSums {
+  double change = 0;
+  double weights = 0;
 };
 
 /// A rectangle of one parameter. Every operand's `step` is 1; those that a rule lacks are null.
@@ -60,6 +68,7 @@ struct Block {
   bool writes_change = false;  ///< The result is the change in the weights, not their new value.
   Noise noise = {};
   Slots slots = {};
+  ChangeSums* changes = nullptr;  ///< Added to, if given.
 };
 
 /// Row rules look at each row twice: to update its state and measure it, then to move it.
@@ -89,6 +98,7 @@ using RowKernel = void(const Block& block, const Coefficients& coefficients, con
 struct RuleKernels {
   ElementKernel* adamw;
   ElementKernel* adam_cm;
+  ElementKernel* critical_momenta;
   RowKernel* rmnp;
   RowKernel* row_blend;
   /// Updates the momentum, writes its Nesterov blend to `work` and returns that one's squared norm.

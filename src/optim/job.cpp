@@ -93,10 +93,14 @@ Job::Job(const Plan& rule_plan, const Binding& binding, const State& state) {
   if (method.memory.capacity > 0) {
     const View& buffer = state[kFirstSlots];
     first_slots = grid_of(first_slot(buffer, binding.weights), by_columns);
-    second_slots = grid_of(first_slot(state[kSecondSlots], binding.weights), by_columns);
+    if (method.memory.both_in_bf16) {
+      second_slots = grid_of(first_slot(state[kSecondSlots], binding.weights), by_columns);
+    }
     slots.pitch = extent[0] * buffer.strides[0];
     priorities = static_cast<float*>(state[kPriorities].data);
   }
+
+  if (method.iteration.row_norm_beta) row_moments = static_cast<float*>(state[kRowMoments].data);
 
   switch (method.unit) {
     case Method::Unit::element:

@@ -64,6 +64,7 @@ struct Job {
   Grid second_slots;
   kernels::Slots slots;
   float* priorities = nullptr;
+  float* row_moments = nullptr;
 
   Sweep sweep;  ///< Of the gradient alone.
 

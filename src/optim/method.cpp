@@ -18,7 +18,10 @@ kernels::Coefficients coefficients_of(const Rule& rule, const StepContext& conte
 
 const char* name_of(const Rule& rule) { return kRuleNames[rule.index()]; }
 
-void validate(const Rule& rule) { check_options(name_of(rule), rule); }
+void validate(const Rule& rule) {
+  check_options(name_of(rule), rule);
+  if (const auto* muon = std::get_if<Muon>(&rule)) check_convergence(*muon);
+}
 
 Fields fields_of(Precision& precision) {
   static constexpr std::array kHalfWeights = {"master_copy", "stochastic"};

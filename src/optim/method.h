@@ -19,31 +19,31 @@ inline constexpr std::string_view kMomentum = "momentum_buffer";
 inline constexpr std::string_view kFirstSlots = "buffer_exp_avg";
 inline constexpr std::string_view kSecondSlots = "buffer_exp_avg_sq";
 inline constexpr std::string_view kPriorities = "buffer_priority";
+inline constexpr std::string_view kRowMoments = "row_second_moment";
 inline constexpr std::string_view kMaster = "master_weights";
 
 inline constexpr std::array<const char*, 2> kArithmeticNames = {"f32", "bf16"};
 inline constexpr Range kIterationSteps = between(0, 1000);
 inline constexpr Range kBufferCapacity = between(1, 4096);
 
-/// One step is X <- a X + (b A + c A^2) X, with A = X X^T.
-using Quintic = std::array<double, 3>;
-
 /// How a matrix is cut into pieces, and how each is orthogonalized.
 struct Iteration {
   std::int64_t head_splits = 1;
   std::int64_t tile_size = 0;  ///< 0 for no tiles.
   std::int64_t steps = 0;
-  std::span<const Quintic> polynomials = {};  ///< The last one repeats.
+  std::span<const NsStep> polynomials = {};  ///< The last one repeats.
   bool round_bf16 = false;
   double norm_added = 0;  ///< X is divided by max(|X| + norm_added, norm_floor).
   double norm_floor = 0;
   double (*scale)(double rows, double columns) = nullptr;
+  std::optional<double> row_norm_beta = {};
 };
 
 /// A buffer of past moments, kept by the norms of the gradients that they came with.
 struct Memory {
   std::int64_t capacity = 0;
   double decay = 1;
+  bool both_in_bf16 = false;  ///< Else it holds first moments alone, in their own type.
 };
 
 struct Method {
@@ -76,13 +76,17 @@ SPANSTEP_DECLARE_RULE(TiledMuon);
 SPANSTEP_DECLARE_RULE(Rmnp);
 SPANSTEP_DECLARE_RULE(RowBlendAdamW);
 SPANSTEP_DECLARE_RULE(AdamCM);
+SPANSTEP_DECLARE_RULE(CriticalMomenta);
 SPANSTEP_DECLARE_RULE(Rule);
 // NOLINTEND(bugprone-macro-parentheses)
 
 #undef SPANSTEP_DECLARE_RULE
 
 inline constexpr std::array<const char*, std::variant_size_v<Rule>> kRuleNames = {
-    "adamw", "muon", "tiled_muon", "rmnp", "row_blend_adamw", "adam_cm"};
+    "adamw", "muon", "tiled_muon", "rmnp", "row_blend_adamw", "adam_cm", "critical_momenta"};
+
+/// Throws if a custom list of coefficients would blow the update up.
+void check_convergence(const Muon& rule);
 
 Fields fields_of(Precision& precision);
 

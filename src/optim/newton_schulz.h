@@ -37,11 +37,13 @@ struct PieceScratch {
         std::max(padded(large) * padded_stride(small), padded(small) * padded_stride(large));
     for (float*& array : wholes) array = carver.take<float>(area);
     for (float*& array : squares) array = carver.take<float>(padded(small) * padded_stride(small));
+    row_factors = carver.take<float>(padded(piece[1]));
     partials = carver.take<double>(Tiling::most_boxes(small * large));
   }
 
   std::array<float*, 2> wholes = {};  ///< Each holds the piece, either way round.
   std::array<float*, 4> squares = {};
+  float* row_factors = nullptr;
   double* partials = nullptr;
 };
 
@@ -63,8 +65,8 @@ class NewtonSchulz {
 
   /// Returns the result, which is in one of the two wholes.
   kernels::Matrix run(const Iteration& iteration) {
-    const std::span<const Quintic> list = iteration.polynomials;
-    const auto polynomial = [&](std::int64_t step) -> const Quintic& {
+    const std::span<const NsStep> list = iteration.polynomials;
+    const auto polynomial = [&](std::int64_t step) -> const NsStep& {
       return list[std::min<std::size_t>(step, list.size() - 1)];
     };
     for (std::int64_t step = 0; step < iteration.steps;) {
@@ -100,7 +102,7 @@ class NewtonSchulz {
   void multiply(const kernels::Product& product) { engine_.multiply(product, side_, side_); }
 
   /// out = aI + bG + cG^2
-  void evaluate(const Quintic& p, const kernels::Matrix& out) {
+  void evaluate(const NsStep& p, const kernels::Matrix& out) {
     kernels::Product product = square(out, g_, g_);
     product.diagonal = static_cast<float>(p[0]);
     product.addend = g_;
@@ -110,7 +112,7 @@ class NewtonSchulz {
   }
 
   /// Q = Z, from Y. A cubic needs no G^2, and leaves no G.
-  void begin(const Quintic& p) {
+  void begin(const NsStep& p) {
     if (p[2] != 0) {
       multiply(gram(g_));
       evaluate(p, q_);
@@ -123,7 +125,7 @@ class NewtonSchulz {
   }
 
   /// One more step without Y. After `begin`, the last Z is Q itself.
-  void extend(const Quintic& p, bool after_begin) {
+  void extend(const NsStep& p, bool after_begin) {
     const kernels::Matrix& last = after_begin ? q_ : z_;
     multiply(square(spare_, last, g_));
     multiply(square(g_, spare_, last));
@@ -133,7 +135,7 @@ class NewtonSchulz {
   }
 
   /// With the roundings of PyTorch's bf16 operations, under which the polynomial is not symmetric.
-  void step_in_bf16(const Quintic& p) {
+  void step_in_bf16(const NsStep& p) {
     kernels::Product product = gram(g_);
     product.round_bf16 = true;
     multiply(product);

@@ -2,7 +2,6 @@
 
 #include "optim/gradients.h"
 #include "optim/registry.h"
-#include "optim/state_check.h"
 #include "runtime/views.h"
 
 namespace spanstep {
@@ -78,26 +77,8 @@ void Optimizer::set_output(ParamId param, const View& output) {
 }
 
 void Optimizer::set_rule(GroupId group, const Rule& rule) {
-  Group& target = registry_->groups[registry_->index_of(group)];
-  if (rule.index() != target.rule.index()) {
-    fail("group ", static_cast<std::int64_t>(group), " is ", name_of(target.rule),
-         " and cannot become ", name_of(rule));
-  }
-  validate(rule);
-  for (const Parameter& param : registry_->params) {
-    if (param.group != group) continue;
-    check_fit(rule, param.binding.weights, param.name);
-    if (!same_tensors(param.state, State(rule, param.binding.weights, target.precision))) {
-      fail(name_of(rule), ": the new options would change the shape of the ",
-           Subject{"state", param.name}, "; buffer_capacity is fixed once a group has parameters");
-    }
-  }
-  target.rule = rule;
-  target.plan = Plan(target.rule);
-  for (std::size_t index = 0; index < registry_->params.size(); ++index) {
-    if (registry_->params[index].group == group) registry_->rebuild_job(index);
-  }
-  registry_->needs.reset();
+  registry_->check_rule(group, rule);
+  registry_->adopt_rule(group, registry_->groups[registry_->index_of(group)].spare = rule);
 }
 
 void Optimizer::set_options(const OptimizerOptions& options) { registry_->configure(options); }
@@ -174,6 +155,10 @@ std::int64_t Optimizer::step_count(ParamId param) const {
 
 const State& Optimizer::state(ParamId param) const {
   return registry_->params[registry_->index_of(param)].state;
+}
+
+std::optional<ParamStats> Optimizer::stats(ParamId param) const {
+  return registry_->params[registry_->index_of(param)].stats;
 }
 
 }  // namespace spanstep

@@ -3,10 +3,13 @@
 namespace spanstep {
 
 Fields fields_of(OptimizerOptions& options) {
-  return runtime_fields(options.threads, options.isa)
-      .append({{"check_finite", &options.check_finite},
-               {"max_grad_norm", &options.max_grad_norm, kPositive},
-               {"seed", &options.seed}});
+  return runtime_fields(options.threads, options.isa).append_all(stored_fields(options));
+}
+
+Fields stored_fields(OptimizerOptions& options) {
+  return {{"check_finite", &options.check_finite},
+          {"max_grad_norm", &options.max_grad_norm, kPositive},
+          {"seed", &options.seed}};
 }
 
 Fields fields_of(StepOptions& options) {

@@ -48,7 +48,7 @@ void run_phase(const Crew& crew, std::span<Job> jobs, LoadOf load_of, Body body)
   if (lanes == 0) return;
   const std::int64_t per_lane = divide_up(total, batch * lanes);
   crew.team.run(lanes * per_lane, total, [&](std::int64_t number, int index) {
-    Worker worker(crew.settings, crew.scratch.workers.staging(index));
+    Worker worker(crew.settings, index, crew.scratch.workers.staging(index));
     const std::int64_t low = std::min(total, (number % lanes * per_lane + number / lanes) * batch);
     const std::int64_t high = std::min(total, low + batch);
     std::size_t i = std::ranges::upper_bound(starts, low) - starts.begin() - 1;

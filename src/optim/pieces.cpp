@@ -79,7 +79,7 @@ struct Together {
   template <class Body>
   void run(std::int64_t count, std::int64_t cost, Body body) const {
     team.run(count, cost, [&](std::int64_t task, int index) {
-      Worker worker(settings, scratch.staging(index));
+      Worker worker(settings, index, scratch.staging(index));
       body(task, worker);
     });
   }
@@ -134,6 +134,23 @@ float normalizer(const Iteration& iteration, double squared_norm) {
   return static_cast<float>(1 / std::max(divisor, 0x1p-126));
 }
 
+/// NorMuon: turns each row's sum of squares into the factor that evens it out against its running
+/// mean, with the norm of the whole kept.
+void even_rows(std::span<float> rows, float* means, double beta, std::int64_t columns) {
+  double before = 0;
+  double after = 0;
+  for (float& row : rows) {
+    const double squares = row;
+    *means =
+        static_cast<float>(beta * *means + (1 - beta) * squares / static_cast<double>(columns));
+    row = 1 / (std::sqrt(*means++) + 1e-8F);
+    before += squares;
+    after += squares * row * row;
+  }
+  const auto restore = static_cast<float>(after > 0 ? std::sqrt(before / after) : 0);
+  for (float& row : rows) row *= restore;
+}
+
 template <class Runner>
 void update_piece(const Job& job, std::int64_t index, std::byte* memory, const Runner& runner) {
   const Iteration& iteration = job.plan->method.iteration;
@@ -178,12 +195,23 @@ void update_piece(const Job& job, std::int64_t index, std::byte* memory, const R
                 iteration.round_bf16},
                height, side);
   const kernels::Matrix y = NewtonSchulz(engine, scratch, height, side).run(iteration);
-  if (turned) {
-    work.data = scratch.wholes[y.data == scratch.wholes[0] ? 1 : 0];
-    engine.scale({.out = work, .in = y, .transposed = true}, lines, length);
-  } else {
-    work = y;
+  kernels::Scaling back = {
+      .out = {scratch.wholes[y.data == scratch.wholes[0] ? 1 : 0], work.stride},
+      .in = y,
+      .transposed = turned};
+  if (job.row_moments != nullptr) {
+    const std::int64_t rows = piece.size[1];
+    runner.run(divide_up(rows, kernels::kPatch), values, [&](std::int64_t task, Worker&) {
+      runner.kernels().matrices.square_sums(y, turned != job.by_columns, task * kernels::kPatch,
+                                            piece.size[2], scratch.row_factors);
+    });
+    even_rows({scratch.row_factors, static_cast<std::size_t>(rows)},
+              job.row_moments + piece.first[0] * job.extent[1] + piece.first[1],
+              *iteration.row_norm_beta, piece.size[2]);
+    (job.by_columns ? back.column_factors : back.row_factors) = scratch.row_factors;
   }
+  work = turned || job.row_moments != nullptr ? back.out : y;
+  if (work.data != y.data) engine.scale(back, lines, length);
 
   const auto scale = static_cast<float>(
       iteration.scale(static_cast<double>(piece.size[1]), static_cast<double>(piece.size[2])));

@@ -32,7 +32,7 @@ void make_room(std::vector<T>& list) {
 
 }  // namespace
 
-void Optimizer::Registry::configure(const OptimizerOptions& wanted) {
+void Registry::configure(const OptimizerOptions& wanted) {
   check_options("optimizer", wanted);
   const Isa resolved = resolve(wanted.isa);
   team = Team(wanted.threads, wanted.executor);
@@ -40,16 +40,16 @@ void Optimizer::Registry::configure(const OptimizerOptions& wanted) {
   options = wanted;
 }
 
-std::size_t Optimizer::Registry::index_of(GroupId group) const {
+std::size_t Registry::index_of(GroupId group) const {
   return index_within(group, groups.size(), "group");
 }
 
-std::size_t Optimizer::Registry::index_of(ParamId param) const {
+std::size_t Registry::index_of(ParamId param) const {
   return index_within(param, params.size(), "parameter");
 }
 
-ParamId Optimizer::Registry::add(GroupId group_id, std::string_view name, const View& weights,
-                                 const Gradient& gradient, const State* host_state) {
+ParamId Registry::add(GroupId group_id, std::string_view name, const View& weights,
+                      const Gradient& gradient, const State* host_state) {
   const Group& group = groups[index_of(group_id)];
   check_name(name);
   if (ids.contains(name)) fail("a parameter named \"", name, "\" is already registered");
@@ -94,13 +94,47 @@ ParamId Optimizer::Registry::add(GroupId group_id, std::string_view name, const 
   return ParamId(index);
 }
 
-void Optimizer::Registry::rebind(std::size_t param, const Binding& binding) {
+void Registry::check_rule(GroupId group, const Rule& rule) const {
+  const Group& target = groups[index_of(group)];
+  if (rule.index() != target.rule.index()) {
+    fail("group ", static_cast<std::int64_t>(group), " is ", name_of(target.rule),
+         " and cannot become ", name_of(rule));
+  }
+  validate(rule);
+  for (const Parameter& param : params) {
+    if (param.group != group) continue;
+    check_fit(rule, param.binding.weights, param.name);
+    if (!same_tensors(param.state, State(rule, param.binding.weights, target.precision))) {
+      fail(name_of(rule), ": the new options would change the ", Subject{"state", param.name},
+           "; buffer_capacity, and whether row_norm_beta is on, are fixed once a group has "
+           "parameters");
+    }
+  }
+}
+
+void Registry::adopt_rule(GroupId group, Rule& rule) {
+  Group& target = groups[index_of(group)];
+  std::swap(target.rule, rule);
+  target.plan = Plan(target.rule);
+  for (std::size_t index = 0; index < params.size(); ++index) {
+    if (params[index].group == group) rebuild_job(index);
+  }
+  needs.reset();
+}
+
+void Registry::check_whole() const {
+  if (damaged)
+    fail_as(ErrorCode::io,
+            "a file failed while it was being loaded, and the state is incomplete; load again");
+}
+
+void Registry::rebind(std::size_t param, const Binding& binding) {
   check_binding(binding, params[param].name);
   params[param].binding = binding;
   rebuild_job(param);
 }
 
-void Optimizer::Registry::rebuild_job(std::size_t param) {
+void Registry::rebuild_job(std::size_t param) {
   const Parameter& source = params[param];
   Job job(groups[index_of(source.group)].plan, source.binding, source.state);
   job.step = jobs[param].step;
@@ -108,7 +142,7 @@ void Optimizer::Registry::rebuild_job(std::size_t param) {
   jobs[param] = job;
 }
 
-ScratchNeeds Optimizer::Registry::count_needs() const {
+ScratchNeeds Registry::count_needs() const {
   ScratchNeeds result;
   for (const Parameter& param : params) {
     result.add(groups[index_of(param.group)].plan.method, param.binding.weights);
@@ -118,7 +152,7 @@ ScratchNeeds Optimizer::Registry::count_needs() const {
 
 // Not when weights are rebound, but at the next step: until all have moved, one parameter's new
 // memory may well be another's old.
-void Optimizer::Registry::check_claims() {
+void Registry::check_claims() {
   for (Claim& claim : claims) {
     const Parameter& param = params[claim.param];
     check_binding(param.binding, param.name);
@@ -135,7 +169,7 @@ void Optimizer::Registry::check_claims() {
   weights_moved = false;
 }
 
-Crew Optimizer::Registry::assemble(const StepOptions& step) {
+Crew Registry::assemble(const StepOptions& step) {
   check_options("step", step);
   if (!needs) needs = count_needs();
   if (host_scratch.empty()) own_scratch.reserve(needs->bytes(team.workers()), {"scratch"});
@@ -144,7 +178,7 @@ Crew Optimizer::Registry::assemble(const StepOptions& step) {
           needs->carve(host_scratch.empty() ? own_scratch.span() : host_scratch, team.workers())};
 }
 
-StepReport Optimizer::Registry::inspect(const Crew& crew, std::span<Job> some, bool guards) {
+StepReport Registry::inspect(const Crew& crew, std::span<Job> some, bool guards) {
   measure_gradients(crew, some, true);
   const Verdict verdict = judge_gradients(some, crew.settings.grad_scale);
   StepReport result = {.grad_norm = verdict.norm};
@@ -156,21 +190,46 @@ StepReport Optimizer::Registry::inspect(const Crew& crew, std::span<Job> some, b
   return result;
 }
 
-StepReport Optimizer::Registry::step(std::span<Job> some, const StepOptions& step) {
+void Registry::record_stats(const Crew& crew, std::span<const Job> some, double grad_scale) {
+  for (const Job& job : some) {
+    if (job.plan == nullptr) continue;
+    kernels::ChangeSums total;
+    for (int worker = 0; worker < team.workers(); ++worker) {
+      total.change += crew.settings.changes.of(job, worker)->change;
+      total.weights += crew.settings.changes.of(job, worker)->weights;
+    }
+    // Rounded, because the last digits of the sums depend on which worker took which task.
+    const auto root = [&](double divisor) {
+      return total.change == 0 ? 0 : static_cast<float>(std::sqrt(total.change / divisor));
+    };
+    params[&job - jobs.data()].stats = {std::sqrt(job.squared_norm) * grad_scale,
+                                        root(static_cast<double>(volume(job.extent))),
+                                        root(total.weights)};
+  }
+}
+
+StepReport Registry::step(std::span<Job> some, const StepOptions& step) {
+  check_whole();
   if (weights_moved) check_claims();
   Crew crew = assemble(step);
   report = {};
   if (options.check_finite || options.max_grad_norm) {
     report = inspect(crew, some, options.check_finite);
     if (report.bad_param) return report;
-  } else if (std::ranges::any_of(
-                 groups, [](const Group& g) { return g.plan.method.memory.capacity > 0; })) {
-    measure_gradients(crew, some, false);
+  } else if (step.collect_stats || std::ranges::any_of(groups, [](const Group& g) {
+               return g.plan.method.memory.capacity > 0;
+             })) {
+    measure_gradients(crew, some, step.collect_stats);
   }
   if (options.max_grad_norm) {
     crew.settings.grad_scale *= std::min(1.0, *options.max_grad_norm / (*report.grad_norm + 1e-6));
   }
+  if (step.collect_stats) {
+    std::fill_n(crew.scratch.changes, team.workers() * some.size(), kernels::ChangeSums());
+    crew.settings.changes = {crew.scratch.changes, some.data(), some.size()};
+  }
   take_step(crew, some);
+  if (step.collect_stats) record_stats(crew, some, step.grad_scale);
   report.applied = true;
   return report;
 }

@@ -14,10 +14,11 @@ namespace spanstep {
 
 struct Group {
   Group(Rule options, const Precision& storage)
-      : rule(std::move(options)), precision(storage), plan(rule) {}
+      : rule(std::move(options)), spare(rule), precision(storage), plan(rule) {}
   Group(const Group&) = delete;
 
   Rule rule;
+  Rule spare;  ///< Takes a new rule first, so that one with a list needs no allocation.
   Precision precision;
   Plan plan;
 };
@@ -29,6 +30,7 @@ struct Parameter {
   bool gradient_is_writable = false;
   State state;
   Buffer memory;  ///< Empty if the state is the host's.
+  std::optional<ParamStats> stats = {};
 };
 
 /// A parameter's weights, for finding those that share memory.
@@ -37,7 +39,7 @@ struct Claim {
   std::size_t param = 0;
 };
 
-struct Optimizer::Registry {
+struct Registry {
   void configure(const OptimizerOptions& wanted);
 
   [[nodiscard]] std::size_t index_of(GroupId group) const;
@@ -45,6 +47,11 @@ struct Optimizer::Registry {
 
   ParamId add(GroupId group, std::string_view name, const View& weights, const Gradient& gradient,
               const State* host_state);
+  /// Throws unless the group and its parameters can take the rule.
+  void check_rule(GroupId group, const Rule& rule) const;
+  /// Exchanges the group's rule with `rule`, which cannot fail.
+  void adopt_rule(GroupId group, Rule& rule);
+  void check_whole() const;
   void rebind(std::size_t param, const Binding& binding);
   void rebuild_job(std::size_t param);
   [[nodiscard]] ScratchNeeds count_needs() const;
@@ -66,6 +73,7 @@ struct Optimizer::Registry {
 
   std::vector<Claim> claims;
   bool weights_moved = false;
+  bool damaged = false;  ///< By a load whose file failed between its two readings.
 
   std::optional<ScratchNeeds> needs;
   Buffer own_scratch;
@@ -74,6 +82,7 @@ struct Optimizer::Registry {
 
  private:
   void check_claims();
+  void record_stats(const Crew& crew, std::span<const Job> some, double grad_scale);
 };
 
 }  // namespace spanstep

@@ -25,10 +25,10 @@ void read(const JsonOptions& json, Variant& target, Precision& precision, const 
 
 }  // namespace
 
-Rule parse_rule(const char* json, Precision& precision, const Fields& more) {
-  JsonOptions options("group", json);
+Rule parse_rule(JsonOptions options, Precision& precision, const Fields& more) {
   auto rule = alternative<Rule>(options.take_choice("rule", kRuleNames));
   read(options, rule, precision, more);
+  validate(rule);
   return rule;
 }
 
@@ -51,7 +51,7 @@ Recipe parse_recipe(const char* json, Precision& precision) {
   return recipe;
 }
 
-std::string rule_json(Rule rule, Precision precision) {
+Json rule_json(Rule rule, Precision precision) {
   enum class Kind {};
   auto kind = static_cast<Kind>(rule.index());
   return to_json(fields_of(rule)

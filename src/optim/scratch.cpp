@@ -43,6 +43,7 @@ Scratch ScratchNeeds::carve(Carver& carver, int workers) const {
   Scratch scratch;
   scratch.starts = carver.take<std::int64_t>(jobs_ + 1);
   scratch.partials = carver.take<std::byte>(partial_bytes_);
+  scratch.changes = carver.take<kernels::ChangeSums>(workers * jobs_);
   scratch.shared_piece = carver.take<std::byte>(shared_piece_bytes_);
   scratch.workers.staging_bytes = staging_floats_ * size_of(DType::f32);
   scratch.workers.bytes = scratch.workers.staging_bytes + work_bytes_;

@@ -8,6 +8,7 @@ namespace spanstep {
 struct Scratch {
   std::int64_t* starts = nullptr;  ///< Where each job begins in a phase, and one more.
   std::byte* partials = nullptr;   ///< Sums of tasks, for the guard and for long rows in turn.
+  kernels::ChangeSums* changes = nullptr;
   std::byte* shared_piece = nullptr;
   WorkerScratch workers;
 };

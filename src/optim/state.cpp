@@ -13,7 +13,7 @@ namespace {
 
 bool is_slots(std::string_view name) { return name == kFirstSlots || name == kSecondSlots; }
 
-bool is_per_weight(std::string_view name) { return name != kPriorities; }
+bool is_per_weight(std::string_view name) { return name != kPriorities && name != kRowMoments; }
 
 /// Slots are one more axis in front, or, for a stack, one stack after another.
 View slots_of(View tensor, std::int64_t capacity) {
@@ -22,7 +22,6 @@ View slots_of(View tensor, std::int64_t capacity) {
     ++tensor.rank;
   }
   tensor.shape[0] *= capacity;
-  tensor.dtype = DType::bf16;
   return tensor;
 }
 
@@ -30,8 +29,8 @@ View slots_of(View tensor, std::int64_t capacity) {
 /// all fall into the same sets of the cache, so those are an odd number of lines apart.
 std::int64_t slot_stride(const View& slots) {
   const std::int64_t area = slots.size() / std::max<std::int64_t>(slots.shape[0], 1);
-  constexpr std::int64_t kLine = kCacheLine / 2;
-  return area < 16 * kLine * kLine ? area : round_up(area, 2 * kLine) + 11 * kLine;
+  const std::int64_t line = kCacheLine / size_of(slots.dtype);
+  return area < 512 * line ? area : round_up(area, 2 * line) + 11 * line;
 }
 
 /// The distance from a tensor's start to the next one's.
@@ -61,9 +60,15 @@ State::State(const Rule& rule, const ConstView& weights, const Precision& precis
   add(method.first, moment);
   if (method.has_second) add(kSecondMoment, moment);
   if (const std::int64_t capacity = method.memory.capacity; capacity > 0) {
-    add(kFirstSlots, slots_of(moment, capacity));
-    add(kSecondSlots, slots_of(moment, capacity));
+    View slots = slots_of(moment, capacity);
+    if (method.memory.both_in_bf16) slots.dtype = DType::bf16;
+    add(kFirstSlots, slots);
+    if (method.memory.both_in_bf16) add(kSecondSlots, slots);
     add(kPriorities, View(nullptr, DType::f32, 1, {capacity}, {}));
+  }
+  if (method.iteration.row_norm_beta) {
+    const Extents extent = extent_of(weights);
+    add(kRowMoments, View(nullptr, DType::f32, 1, {extent[0] * extent[1]}, {}));
   }
   if (weights.dtype != DType::f32 && precision.half_weights == HalfWeights::master_copy) {
     moment.dtype = DType::f32;
@@ -143,7 +148,8 @@ void check_state(const State& given, const State& needed, const ConstView& weigh
     if (is_per_weight(label)) {
       const Grid grid = grid_of(is_slots(label) ? first_slot(view, weights) : view, by_columns);
       if (grid.strides[2] != 1) fail(subject, ": its rows or its columns must be contiguous");
-      if (grid.strides != strides)
+      // Slots are walked matrix by matrix, so theirs may be padded.
+      if (grid.strides[1] != strides[1] || (!is_slots(label) && grid.strides != strides))
         fail(subject, ": its strides differ from ", tensors[0].name, "'s");
     } else if (grid_of(view).strides[2] != 1) {
       fail(subject, ": it must be contiguous");

@@ -25,6 +25,7 @@ void offer_to_buffer(Job& job, double grad_scale) {
   const std::span<float> priorities(job.priorities, std::min(job.step, memory.capacity));
   const auto priority = static_cast<float>(std::sqrt(job.squared_norm) * grad_scale);
   job.slots.filled = std::ssize(priorities);
+  job.slots.filled_before = std::min(job.step - 1, memory.capacity);
   job.slots.written = job.step - 1;
   if (job.step > memory.capacity) {
     const auto least = std::ranges::min_element(priorities);

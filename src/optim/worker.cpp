@@ -40,7 +40,8 @@ kernels::Block Worker::open(const Job& job, const Extents& at, const Extents& si
                           .master = lines_at(job.master, at),
                           .writes_change = job.writes_change,
                           .noise = noise_at(job, at, settings_.seed),
-                          .slots = job.slots};
+                          .slots = job.slots,
+                          .changes = settings_.changes.of(job, index_)};
   if (job.priorities != nullptr) {
     block.slots.first = job.first_slots.address(at);
     block.slots.second = job.second_slots.address(at);

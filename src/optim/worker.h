@@ -18,11 +18,23 @@ struct Kernels {
   const kernels::MatrixKernels& matrices;
 };
 
+/// Sums for statistics, by worker and job.
+struct ChangeTable {
+  kernels::ChangeSums* sums = nullptr;  ///< Null if none are wanted.
+  const Job* first_job = nullptr;
+  std::size_t jobs = 0;
+
+  [[nodiscard]] kernels::ChangeSums* of(const Job& job, int worker) const {
+    return sums == nullptr ? nullptr : sums + worker * jobs + (&job - first_job);
+  }
+};
+
 struct StepSettings {
   Kernels kernels;
   double lr_scale = 1;
   double grad_scale = 1;  ///< With the clipping factor.
   std::uint64_t seed = 0;
+  ChangeTable changes = {};
 };
 
 /// Which of the caller's operands a kernel touches.
@@ -35,7 +47,8 @@ class Worker {
     return 3 * round_up(std::min(values, kBoxValues), kernels::kPatch);
   }
 
-  Worker(const StepSettings& settings, float* staging) : settings_(settings), staging_(staging) {}
+  Worker(const StepSettings& settings, int index, float* staging)
+      : settings_(settings), index_(index), staging_(staging) {}
 
   [[nodiscard]] const Kernels& kernels() const { return settings_.kernels; }
 
@@ -58,6 +71,7 @@ class Worker {
   void close(const Job& job, const Extents& at, const kernels::Block& block) const;
 
   const StepSettings& settings_;
+  int index_;
   float* staging_;
   const Plan* known_plan_ = nullptr;
   std::int64_t known_step_ = 0;

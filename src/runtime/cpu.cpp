@@ -49,8 +49,8 @@ Isa resolve(Isa isa) {
   } else if (!runs(isa)) {
     std::string choices = "auto";
     for (const Isa choice : available_isas()) choices += text(", ", name_of(choice));
-    throw Error(ErrorCode::unsupported,
-                text("isa is ", name_of(isa), ", but this CPU and build run only: ", choices));
+    fail_as(ErrorCode::unsupported, "isa is ", name_of(isa),
+            ", but this CPU and build run only: ", choices);
   }
   return isa;
 }

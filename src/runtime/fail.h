@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <charconv>
 #include <sstream>
 #include <string>
 #include <string_view>
@@ -11,15 +13,28 @@ namespace spanstep {
 template <class... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream stream;
+  stream.exceptions(std::ios::badbit);  // Or it would swallow a failed allocation.
   stream.imbue(std::locale::classic());
   (stream << ... << parts);
   return stream.str();
 }
 
-/// Throws an `invalid_argument` error whose message is the parts in a row.
+/// The shortest text that reads back as `value`, so that 1.0000001 is not shown as 1.
+template <class Number>
+std::string number_text(Number value) {
+  std::array<char, 32> digits = {};
+  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
+}
+
+/// Throws an error whose message is the parts in a row.
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
-  throw Error(ErrorCode::invalid_argument, text(parts...));
+[[noreturn, gnu::cold, gnu::noinline]] void fail_as(ErrorCode code, const Parts&... parts) {
+  throw Error(code, text(parts...));
+}
+
+template <class... Parts>
+[[noreturn]] void fail(const Parts&... parts) {
+  fail_as(ErrorCode::invalid_argument, parts...);
 }
 
 /// What a message is about, such as `gradient of "fc.weight"`. Formatted only on failure.

@@ -1,6 +1,5 @@
 #include "runtime/fields.h"
 
-#include <charconv>
 #include <cstring>
 
 #include "runtime/cpu.h"
@@ -9,13 +8,6 @@
 
 namespace spanstep {
 namespace {
-
-/// The shortest text that reads back as `value`, so that 1.0000001 is not shown as 1.
-template <class Number>
-std::string number_text(Number value) {
-  std::array<char, 32> digits = {};
-  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
-}
 
 std::string range_text(const Range& range, bool real) {
   if (range.high == Range{}.high) {
@@ -45,8 +37,16 @@ struct Checker {
   void operator()(std::optional<double>* number) const {
     if (*number) (*this)(&**number);
   }
-  void operator()(std::array<double, 2>* pair) const {
-    for (double& number : *pair) (*this)(&number);
+  template <std::size_t kCount>
+  void operator()(std::array<double, kCount>* numbers) const {
+    for (double& number : *numbers) (*this)(&number);
+  }
+  void operator()(NsCoefficients* coefficients) const {
+    auto* steps = std::get_if<std::vector<NsStep>>(coefficients);
+    if (steps == nullptr)
+      return (*this)(Choice(&std::get<NsPreset>(*coefficients), kNsPresetNames));
+    if (steps->empty()) fail(owner, ": ", field.name, " is an empty list, but needs a step");
+    for (NsStep& step : *steps) (*this)(&step);
   }
   void operator()(const Choice& choice) const {
     if (static_cast<std::size_t>(choice.get()) >= choice.names.size()) {

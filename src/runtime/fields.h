@@ -11,6 +11,7 @@
 #include <type_traits>
 #include <variant>
 
+#include "spanstep/rules.h"
 #include "spanstep/runtime.h"
 
 namespace spanstep {
@@ -31,6 +32,8 @@ inline constexpr Range kBelowOne = {.high = 1, .open_high = true};
 constexpr Range between(double low, double high) { return {low, high}; }
 constexpr Range at_least(double low) { return {low}; }
 
+inline constexpr std::array<const char*, 2> kNsPresetNames = {"jordan", "polar_express"};
+
 /// An enum whose values index `names`.
 struct Choice {
   template <class Enum>
@@ -48,7 +51,7 @@ struct Choice {
 struct Field {
   std::string_view name;
   std::variant<bool*, int*, std::int64_t*, std::uint64_t*, double*, std::optional<double>*,
-               std::array<double, 2>*, Choice>
+               std::array<double, 2>*, NsCoefficients*, Choice>
       target;
   Range range = {};
 };

@@ -1,37 +1,51 @@
-// The JSON form of options.
+// JSON values. nlohmann/json parses the text, but its own tree is not used: destroying that one
+// allocates, and so aborts when memory runs out.
 #pragma once
 
-#include <memory>
+#include <cstdint>
+#include <map>
+#include <optional>
 #include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
 
-#include "runtime/fields.h"
+#include "spanstep/error.h"
 
 namespace spanstep {
 
-inline constexpr std::size_t kMaxOptionsBytes = 1 << 20;
-inline constexpr int kMaxJsonDepth = 16;
+inline constexpr std::size_t kMaxJsonDepth = 16;
 
-/// A JSON object of options. Null or blank text is an object with no members.
-class JsonOptions {
- public:
-  JsonOptions(std::string_view owner, const char* json);
-  ~JsonOptions();
+struct Json {
+  using Array = std::vector<Json>;
+  using Object = std::map<std::string, Json, std::less<>>;
 
-  /// Removes the member `name`, a string among `names`, and gives its index. Without that member
-  /// it gives `fallback`, or throws if there is none.
-  std::size_t take_choice(std::string_view name, std::span<const char* const> names,
-                          std::optional<std::size_t> fallback = {});
+  /// Null unless it holds a `T`.
+  template <class T>
+  [[nodiscard]] const T* as() const {
+    return std::get_if<T>(&value);
+  }
 
-  /// Assigns each remaining member to its field. An unknown name or a wrong type is an error.
-  void read(std::string_view owner, const Fields& fields) const;
+  /// Null unless it is an object with that member.
+  [[nodiscard]] const Json* find(std::string_view name) const;
 
- private:
-  struct Members;
-  std::string_view owner_;
-  std::unique_ptr<Members> members_;
+  [[nodiscard]] std::optional<double> number() const;
+
+  /// For whole numbers that fit. Writers that have one number type give 5.0 for 5.
+  [[nodiscard]] std::optional<std::int64_t> integer() const;
+
+  /// Compact, with members in the order of their names.
+  [[nodiscard]] std::string dump() const;
+
+  /// As a message shows it: short.
+  [[nodiscard]] std::string shown() const;
+
+  std::variant<std::nullptr_t, bool, std::int64_t, std::uint64_t, double, std::string, Array,
+               Object>
+      value = nullptr;
 };
 
-/// The object that `JsonOptions::read` turns back into the same values.
-std::string to_json(const Fields& fields);
+/// Throws an error with this code, about `what`, for bad syntax, deep nesting or a repeated name.
+Json parse_json(std::string_view source, std::string_view what, ErrorCode code);
 
 }  // namespace spanstep

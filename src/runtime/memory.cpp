@@ -14,9 +14,7 @@ Buffer::Buffer(std::size_t bytes, const Subject& purpose) {
   const std::size_t alignment = bytes >= kHugePage ? kHugePage : kCacheLine;
   std::size_t room = bytes + alignment;
   owner_.reset(::operator new(room, std::nothrow));
-  if (!owner_) {
-    throw Error(ErrorCode::out_of_memory, text("no memory for ", bytes, " bytes of ", purpose));
-  }
+  if (!owner_) fail_as(ErrorCode::out_of_memory, "no memory for ", bytes, " bytes of ", purpose);
   void* start = owner_.get();
   std::align(alignment, bytes, start, room);
 #if defined(MADV_HUGEPAGE)

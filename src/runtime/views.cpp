@@ -9,12 +9,14 @@ namespace spanstep {
 
 const char* name_of(DType dtype) { return kDTypeNames[static_cast<std::size_t>(dtype)]; }
 
-std::string shape_text(const ConstView& view) {
+std::string shape_text(std::span<const std::int64_t> sides) {
   std::string result = "[";
-  for (int axis = 0; axis < view.rank; ++axis) {
-    result += text(axis > 0 ? ", " : "", view.shape[axis]);
-  }
+  for (const std::int64_t side : sides) result += text(result.size() > 1 ? ", " : "", side);
   return result + "]";
+}
+
+std::string shape_text(const ConstView& view) {
+  return shape_text(std::span(view.shape).first(view.rank));
 }
 
 bool same_shape(const ConstView& a, const ConstView& b) {

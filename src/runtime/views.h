@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 #include <string>
 
 #include "runtime/fail.h"
@@ -17,6 +18,7 @@ inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 44;
 const char* name_of(DType dtype);
 
 /// Such as "[3, 4]".
+std::string shape_text(std::span<const std::int64_t> sides);
 std::string shape_text(const ConstView& view);
 
 bool same_shape(const ConstView& a, const ConstView& b);

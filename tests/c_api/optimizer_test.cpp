@@ -14,7 +14,7 @@ using c_api::to_c;
 
 TEST_CASE("every rule goes through JSON and both C levels with the bits of C++") {
   for (const auto& [name, rule] : all_rules()) {
-    const std::string json = rule_json(rule, {});
+    const std::string json = rule_json(rule, {}).dump();
     INFO(json);
     const Trial trial = {rule, {300, 130}};
     const Tensor registered(trial.shape, trial.start());

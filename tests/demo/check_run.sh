@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the demo at a small size: every optimizer must beat the byte frequencies.
 set -euo pipefail
-demo=$1
+demo=$1 study=$2
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 small=(--width 32 --layers 1 --context 16 --threads 1)
@@ -12,6 +12,14 @@ awk '/^optimizer / { table = 1; next }
      table { ++rows; if (!($3 < worst)) worst = $3 }' "$work/out"
 [ "$(grep -cE '^ +[2348] .* [-+][0-9.]+$' "$work/out")" -eq 4 ]
 grep -q RMNPGrouped "$work/new folder/loss.svg"
+
+# A study that has lost its last runs repeats only those, and ends with the same losses.
+run_study() { "$study" "${small[@]}" --steps 20 --folder "$work/study" 2>"$work/progress" | cut -d '|' -f 1-5; }
+run_study >"$work/first"
+[ "$(grep -c ' ± [0-9]' "$work/first")" -eq 7 ]
+sed -i '55,$d' "$work"/study/runs-*.txt
+run_study | diff - "$work/first"
+[ "$(grep -c ' 20/20 ' "$work/progress")" -eq 2 ]
 
 # refuses CAUSE FLAG...
 refuses() {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "lut/options.h"
-#include "runtime/json.h"
+#include "runtime/json_options.h"
 #include "support/catch.h"
 
 namespace test {

@@ -42,8 +42,8 @@ TEST_CASE("every rule reproduces the stored outputs of its original") {
       const Replay replay(golden, "");
       Optimizer optimizer({.isa = isa});
       Precision precision;
-      optimizer.add(optimizer.add_group(parse_rule(golden.options.c_str(), precision)), "w",
-                    replay.weights.view, replay.gradient.view);
+      optimizer.add(optimizer.add_group(parse_rule({"group", golden.options.c_str()}, precision)),
+                    "w", replay.weights.view, replay.gradient.view);
       for (std::int64_t step = 0; step < replay.grads.shape[0]; ++step) {
         replay.load_gradient(step);
         optimizer.step();

@@ -154,6 +154,10 @@ TEST_CASE("seeded random shapes, strides, types and options follow the formulas"
           if constexpr (requires { r.tile_size; }) r.tile_size = up_to(40);
           if constexpr (requires { r.row_blend; }) r.row_blend = between(0, 1);
           if constexpr (requires { r.buffer_capacity; }) r.buffer_capacity = up_to(4);
+          if constexpr (requires { r.nesterov; }) {
+            r.nesterov = random() % 2 == 0;
+            r.scale = MuonScale(random() % 3);
+          }
           if constexpr (requires { r.eps_mode; }) {
             r.eps_mode = EpsMode(random() % 2);
             r.decay_mode = DecayMode(random() % 3);

@@ -45,6 +45,22 @@ Array polynomial_step(const Array& x, std::size_t rows, const std::array<double,
   return p[0] * x + p[1] * once + p[2] * product(gram, once, rows, rows, false);
 }
 
+NsStep polynomial(const NsCoefficients& coefficients, std::size_t step) {
+  if (const auto* list = std::get_if<std::vector<NsStep>>(&coefficients))
+    return (*list)[std::min(step, list->size() - 1)];
+  if (std::get<NsPreset>(coefficients) == NsPreset::jordan) return {3.4445, -4.7750, 2.0315};
+  const std::vector<NsStep> paper = {{8.28721201814563, -23.595886519098837, 17.300387312530933},
+                                     {4.107059111542203, -2.9478499167379106, 0.5448431082926601},
+                                     {3.9486908534822946, -2.908902115962949, 0.5518191394370137},
+                                     {3.3184196573706015, -2.488488024314874, 0.51004894012372},
+                                     {2.300652019954817, -1.6689039845747493, 0.4188073119525673},
+                                     {1.891301407787398, -1.2679958271945868, 0.37680408948524835},
+                                     {1.8750014808534479, -1.2500016453999487, 0.3750001645474248}};
+  if (step >= paper.size()) return {1.875, -1.25, 0.375};
+  return {paper[step][0] / 1.01, paper[step][1] / std::pow(1.01, 3),
+          paper[step][2] / std::pow(1.01, 5)};
+}
+
 class Exact {
  public:
   Exact(const Shape& shape, const Values& start)
@@ -108,15 +124,31 @@ class Exact {
 
   void update(const Muon& rule) {
     m_ = ema(m_, g_, rule.momentum);
-    const auto orthogonalize = [&](Array x, double rows, double columns, const std::gslice&) {
+    const auto orthogonalize = [&](Array x, double rows, double columns, const std::gslice& place) {
       x /= norm(x) + 1e-7;
       for (std::int64_t i = 0; i < rule.ns_steps; ++i) {
-        x = polynomial_step(x, static_cast<std::size_t>(rows), {3.4445, -4.7750, 2.0315});
+        x = polynomial_step(x, static_cast<std::size_t>(rows), polynomial(rule.coefficients, i));
       }
-      return Array(x * std::sqrt(std::max(1.0, rows / columns)));
+      if (rule.row_norm_beta) {
+        const double before = norm(x);
+        for (std::size_t start = 0; start < x.size(); start += columns_) {
+          const std::slice row(start, columns_, 1);
+          double& mean = v_[place.start() + start];
+          mean = std::lerp(std::pow(norm(x[row]), 2) / columns, mean, *rule.row_norm_beta);
+          x[row] = Array(x[row]) / (std::sqrt(mean) + 1e-8);
+        }
+        x *= before / std::max(norm(x), 1e-300);
+      }
+      const std::array squared_scales = {std::max(1.0, rows / columns),
+                                         0.04 * std::max(rows, columns), rows / columns};
+      return Array(x * std::sqrt(squared_scales[static_cast<int>(rule.scale)]));
     };
-    descend(rule, by_blocks(ema(m_, g_, rule.momentum), rows_ / rule.head_splits, columns_,
-                            orthogonalize));
+    const Array u = by_blocks(rule.nesterov ? ema(m_, g_, rule.momentum) : m_,
+                              rows_ / rule.head_splits, columns_, orthogonalize);
+    for (std::size_t i = 0; i < w.size(); ++i) {
+      const bool decays = !rule.cautious_decay || w[i] * u[i] >= 0;
+      w[i] -= rule.lr * (u[i] + (decays ? rule.weight_decay * w[i] : 0));
+    }
   }
 
   void update(const TiledMuon& rule) {
@@ -164,8 +196,7 @@ class Exact {
   };
 
   template <class Options>
-  void offer(const Options& rule) {
-    const Entry entry = {norm(g_), through_bf16(m_), through_bf16(v_)};
+  void offer(const Options& rule, const Entry& entry) {
     if (std::ssize(buffer_) < rule.buffer_capacity) {
       buffer_.push_back(entry);
     } else if (Entry& least = *std::ranges::min_element(buffer_, {}, &Entry::priority);
@@ -183,9 +214,19 @@ class Exact {
 
   void update(const AdamCM& rule) {
     advance_moments(rule);
-    offer(rule);
+    offer(rule, {norm(g_), through_bf16(m_), through_bf16(v_)});
     descend(rule,
             ratio(buffer_sum(&Entry::first), std::sqrt(buffer_sum(&Entry::second)) + rule.eps));
+  }
+
+  void update(const CriticalMomenta& rule) {
+    m_ = ema(m_, g_, rule.beta1);
+    const Array a =
+        m_ + buffer_sum(&Entry::first) / std::max(1.0, static_cast<double>(buffer_.size()));
+    offer(rule, {norm(g_), m_, m_});
+    v_ = ema(v_, a * a, rule.beta2);
+    descend(rule, ratio(a / (1 - std::pow(rule.beta1, t_)),
+                        std::sqrt(v_ / (1 - std::pow(rule.beta2, t_))) + rule.eps));
   }
 
   Array g_;
@@ -215,12 +256,7 @@ Values exact_training(const Trial& trial) {
 
 double tolerance_of(const Rule& rule) {
   // A buffer's entry may round to bf16 the other way than its exact value does.
-  const bool has_buffer = std::visit(
-      [](const auto& r) {
-        return requires { r.buffer_capacity; };
-      },
-      rule);
-  if (has_buffer) return 4e-3;
+  if (std::holds_alternative<AdamCM>(rule)) return 4e-3;
   return std::holds_alternative<Muon>(rule) ? 1e-3 : 5e-5;
 }
 

@@ -11,8 +11,15 @@
 #include <time.h>
 #include <zlib.h>
 
-enum { kPixels = 784, kHidden = 128, kClasses = 10, kLayers = 3, kBatch = 100 };
-enum { kTrainImages = 60000, kTestImages = 10000 };
+enum {
+  kPixels = 784,
+  kHidden = 128,
+  kClasses = 10,
+  kLayers = 3,
+  kBatch = 100,
+  kTrainImages = 60000,
+  kTestImages = 10000
+};
 
 /* Layer l maps kWidths[l] values to kWidths[l + 1], with a ReLU between layers. */
 static const int kWidths[kLayers + 1] = {kPixels, kHidden, kHidden, kClasses};
@@ -80,7 +87,7 @@ static inline double seconds(void) {
 /* Prints a run's line, and says whether it learned. */
 static inline int report_run(const char* name, int right, double optimizer_seconds, int steps) {
   printf("%-16s test accuracy %5.2f%%  optimizer %7.3f ms/step\n", name,
-         100.0 * right / kTestImages, 1e3 * optimizer_seconds / steps);
+         100.0 * right / (double)kTestImages, 1e3 * optimizer_seconds / steps);
   return right > kTestImages * 7 / 10;
 }
 

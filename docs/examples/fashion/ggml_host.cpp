@@ -4,6 +4,7 @@
 #include <ggml.h>
 #include <spanstep/spanstep.h>
 
+#include <algorithm>
 #include <deque>
 #include <optional>
 #include <vector>

@@ -1,8 +1,8 @@
-// mlpack trains the MLP on float matrices, with spanstep as an ensmallen update policy.
+// mlpack 4.7 trains the MLP on float matrices, with spanstep as an ensmallen update policy.
 #include <spanstep/spanstep.h>
 
 #include <mlpack/core.hpp>
-#include <mlpack/methods/ann/ffn.hpp>
+#include <mlpack/methods/ann.hpp>
 
 #include "fashion_mnist.h"
 
@@ -73,10 +73,10 @@ bool train(const char* name, const Update& update, const Images& images, const I
               arma::fmat>
       network;
   for (int l = 0; l < kLayers; ++l) {
-    if (l > 0) network.Add<mlpack::ReLUType<arma::fmat>>();
-    network.Add<mlpack::LinearType<arma::fmat>>(kWidths[l + 1]);
+    if (l > 0) network.Add<mlpack::ReLU>();
+    network.Add<mlpack::Linear>(kWidths[l + 1]);
   }
-  network.Add<mlpack::LogSoftMaxType<arma::fmat>>();
+  network.Add<mlpack::LogSoftMax>();
   network.Reset(kPixels);
   network.Parameters().zeros();
   for (int l = 0, start = 0; l < kLayers; start += (kWidths[l] + 1) * kWidths[l + 1], ++l) {

@@ -11,7 +11,7 @@ Fields fields_of(AdamCM& rule) {
 Method method_of(const AdamCM& rule) {
   return {.element_kernel = &kernels::RuleKernels::adam_cm,
           .has_second = true,
-          .memory = {rule.buffer_capacity, rule.decay_lambda}};
+          .memory = {rule.buffer_capacity, rule.decay_lambda, true}};
 }
 
 kernels::Coefficients coefficients_of(const AdamCM& rule, const StepContext& context) {

@@ -12,7 +12,7 @@ Fields fields_of(TiledMuon& rule) {
 }
 
 Method method_of(const TiledMuon& rule) {
-  static constexpr std::array<Quintic, 1> kCubic = {{{1.5, -0.5, 0}}};
+  static constexpr std::array<NsStep, 1> kCubic = {{{1.5, -0.5, 0}}};
   return {.unit = Method::Unit::piece,
           .first = kMomentum,
           .iteration = {

@@ -1,0 +1,64 @@
+#include "c_api/optimizer.h"
+#include "runtime/json_options.h"
+
+using namespace spanstep;
+using namespace spanstep::c_api;
+
+namespace {
+
+LoadOptions parse_load_options(const char* json) {
+  LoadOptions options;
+  JsonOptions("load", json)
+      .read("load", {{"partial", &options.partial}, {"keep_options", &options.keep_options}});
+  return options;
+}
+
+}  // namespace
+
+spanstep_status spanstep_optimizer_save(const spanstep_optimizer* optimizer, const char* path) {
+  return with(optimizer, [&](const Optimizer& o) { o.save(&required(path, "path")); });
+}
+
+spanstep_status spanstep_optimizer_load(spanstep_optimizer* optimizer, const char* path) {
+  return spanstep_optimizer_load_with(optimizer, path, nullptr);
+}
+
+spanstep_status spanstep_optimizer_checkpoint_bytes(const spanstep_optimizer* optimizer,
+                                                    int64_t* bytes) {
+  return with(optimizer, [&](const Optimizer& o) {
+    required(bytes, "bytes") = static_cast<int64_t>(o.checkpoint_bytes());
+  });
+}
+
+spanstep_status spanstep_optimizer_save_memory(const spanstep_optimizer* optimizer, void* memory,
+                                               int64_t bytes) {
+  return with(optimizer, [&](const Optimizer& o) { o.save(bytes_of(memory, bytes, "memory")); });
+}
+
+spanstep_status spanstep_optimizer_load_with(spanstep_optimizer* optimizer, const char* path,
+                                             const char* options) {
+  return with(optimizer, [&](Optimizer& o) {
+    optimizer->load_report = o.load(&required(path, "path"), parse_load_options(options));
+  });
+}
+
+spanstep_status spanstep_optimizer_load_memory(spanstep_optimizer* optimizer, const void* memory,
+                                               int64_t bytes, const char* options) {
+  return with(optimizer, [&](Optimizer& o) {
+    optimizer->load_report =
+        o.load(bytes_of(const_cast<void*>(memory), bytes, "memory"), parse_load_options(options));
+  });
+}
+
+spanstep_status spanstep_optimizer_load_report(spanstep_optimizer* optimizer, const char** report) {
+  return with(optimizer, [&](const Optimizer& /*unused*/) {
+    Json::Array left_out;
+    for (const auto& [name, reason] : optimizer->load_report.left_out) {
+      left_out.push_back({Json::Object{{"name", {name}}, {"reason", {reason}}}});
+    }
+    optimizer->text =
+        Json{Json::Object{{"loaded", {optimizer->load_report.loaded}}, {"left_out", {left_out}}}}
+            .dump();
+    required(report, "report") = optimizer->text.c_str();
+  });
+}

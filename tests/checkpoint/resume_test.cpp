@@ -1,0 +1,196 @@
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "common/files.h"
+#include "support/catch.h"
+#include "support/checkpoints.h"
+#include "support/golden.h"
+#include "support/scratch_folder.h"
+
+namespace test {
+namespace {
+
+using namespace spanstep;
+
+/// Every rule with every way to store weights and state.
+std::vector<Trial> all_trials() {
+  std::vector<Trial> trials;
+  for (const auto& [name, rule] : all_rules()) {
+    for (const DType weights : kDTypes) {
+      for (const DType state : {DType::f32, DType::bf16}) {
+        for (const HalfWeights keeping : {HalfWeights::master_copy, HalfWeights::stochastic}) {
+          const bool large = weights == DType::bf16 && state == DType::bf16;
+          trials.push_back({.rule = rule,
+                            .shape = large ? Shape{2, 130, 140} : Shape{2, 6, 9},
+                            .precision = {state, keeping},
+                            .weight_type = weights,
+                            .gradient_type = weights});
+        }
+      }
+    }
+  }
+  return trials;
+}
+
+/// Seven steps, with options that the trial itself does not have.
+void first_half(Rig& rig) {
+  rig.optimizer.set_options({.max_grad_norm = 0.7, .threads = 1, .seed = 0xFEDCBA9876543210});
+  rig.advance(0, 3);
+  std::visit([](auto& options) { options.lr /= 3; }, rig.trial.rule);
+  rig.optimizer.set_rule(rig.group, rig.trial.rule);
+  rig.advance(3, 7);
+}
+
+void put(const std::filesystem::path& path, const Values& values) {
+  bench::write_file(path, {reinterpret_cast<const char*>(values.data()), 4 * values.size()});
+}
+
+Values get(const std::filesystem::path& path) {
+  const std::string bytes = bench::read_file(path);
+  Values values(bytes.size() / 4);
+  std::memcpy(values.data(), bytes.data(), bytes.size());
+  return values;
+}
+
+TEST_CASE("a run resumed in a new process, on other threads and layouts, has the unbroken bits") {
+  const ScratchFolder folder;
+  int number = 0;
+  for (const Trial& trial : all_trials()) {
+    const std::string stem = folder.path / std::to_string(number++);
+    Rig rig(trial);
+    first_half(rig);
+    rig.optimizer.save(stem);
+    put(stem + ".weights", rig.weights.values());
+    rig.advance(7, 14);
+    put(stem + ".end", rig.snapshot());
+  }
+  setenv("SPANSTEP_RESUME_FROM", folder.path.c_str(), 1);
+  std::string program = std::filesystem::read_symlink("/proc/self/exe");
+  std::string filter = "the second process";
+  const std::array<char*, 3> arguments = {program.data(), filter.data(), nullptr};
+  pid_t child = 0;
+  REQUIRE(posix_spawn(&child, program.c_str(), nullptr, nullptr, arguments.data(), environ) == 0);
+  int status = -1;
+  waitpid(child, &status, 0);
+  CHECK(status == 0);
+  CHECK(exists(folder.path / "resumed"));
+}
+
+TEST_CASE("the second process", "[.]") {
+  const char* folder = std::getenv("SPANSTEP_RESUME_FROM");
+  REQUIRE(folder != nullptr);
+  int number = 0;
+  for (Trial trial : all_trials()) {
+    const std::string stem = folder + ('/' + std::to_string(number++));
+    trial.options.threads = 3;
+    trial.weight_layout = Layout::column_major;
+    Rig rig(trial);
+    CHECK(rig.optimizer.load(stem).loaded == 1);
+    write(rig.weights.view, get(stem + ".weights"));
+    rig.advance(7, 14);
+    INFO(name_of(trial.rule) << ", trial " << number);
+    CHECK(same_bits(rig.snapshot(), get(stem + ".end")));
+  }
+  bench::write_file(std::string(folder) + "/resumed", "");
+}
+
+TEST_CASE("a checkpoint is the same in a file and in memory, and for any layout") {
+  const ScratchFolder folder;
+  Rig rows({AdamCM{.buffer_capacity = 2}, {300, 250}});
+  Rig columns(
+      {.rule = rows.trial.rule, .shape = {300, 250}, .weight_layout = Layout::column_major});
+  for (Rig* rig : {&rows, &columns}) rig->advance(0, 3);
+  columns.optimizer.save(folder.path / "state");
+  const std::string file = bench::read_file(folder.path / "state");
+  CHECK(bool(std::ranges::equal(std::as_bytes(std::span(file)), saved(rows.optimizer))));
+  Bytes small(10);
+  check_error([&] { rows.optimizer.save(small); }, {"10 bytes"});
+}
+
+TEST_CASE("parameters and groups match by name, in any order") {
+  Network first;
+  first.add(first.optimizer.add_group(Muon{.lr = 0.5}), "a", {4, 3});
+  first.add(first.optimizer.add_group(AdamW{.lr = 0.25}), "b\"\\\n\xC3\xA9.x", {3});
+  first.optimizer.step();
+  first.optimizer.step_param(ParamId(0));
+  Network second;
+  second.add(second.optimizer.add_group(AdamW{}), "b\"\\\n\xC3\xA9.x", {3});
+  second.add(second.optimizer.add_group(Muon{}), "a", {4, 3});
+  second.optimizer.load(saved(first.optimizer), {.keep_options = true});
+  CHECK(std::get<Muon>(second.optimizer.rule(GroupId(1))).lr == 0.01);
+  second.optimizer.load(saved(first.optimizer));
+  CHECK(std::get<Muon>(second.optimizer.rule(GroupId(1))).lr == 0.5);
+  CHECK(std::get<AdamW>(second.optimizer.rule(GroupId(0))).lr == 0.25);
+  CHECK(second.optimizer.step_count(ParamId(1)) == 2);
+  CHECK(read(second.optimizer.state(ParamId(0))["exp_avg"]) ==
+        read(first.optimizer.state(ParamId(1))["exp_avg"]));
+}
+
+TEST_CASE("the stored checkpoint of version 1 loads whole") {
+  // It was saved after these same steps.
+  Network expected = version_1_network();
+  expected.optimizer.set_options({.max_grad_norm = 2.0, .threads = 1, .seed = 9});
+  expected.optimizer.set_rule(
+      GroupId(2),
+      Muon{.lr = 0.125, .head_splits = 2, .coefficients = std::vector<NsStep>{{1.5, -0.5, 0}}});
+  for (int step = 0; step < 3; ++step) expected.optimizer.step();
+
+  Network network = version_1_network();
+  CHECK(network.optimizer.load(SPANSTEP_TEST_DATA "/checkpoint_v1.safetensors").loaded == 9);
+  CHECK((network.optimizer.options().max_grad_norm == 2 && network.optimizer.options().seed == 9));
+  const auto muon = std::get<Muon>(network.optimizer.rule(GroupId(2)));
+  CHECK((muon.lr == 0.125 && muon.head_splits == 2 &&
+         muon.coefficients == NsCoefficients(std::vector<NsStep>{{1.5, -0.5, 0}})));
+  for (std::int64_t id = 0; id < 9; ++id) {
+    CHECK(network.optimizer.step_count(ParamId(id)) == 3);
+    for (const auto& [label, view] : network.optimizer.state(ParamId(id)).tensors()) {
+      CAPTURE(id, std::string(label));
+      const double error =
+          relative_error(read(view), read(expected.optimizer.state(ParamId(id))[label]), {});
+      CHECK(error < (view.dtype == DType::f32 ? 1e-4 : 1e-2));
+    }
+  }
+}
+
+TEST_CASE("state exported from torch.optim.AdamW and Muon loads and continues") {
+  const std::vector<GoldenCase> cases = read_golden("torch_continued.safetensors");
+  const std::array<std::pair<const char*, Rule>, 2> params = {
+      {{"conv.weight", AdamW{.lr = 0.01, .weight_decay = 0.01}}, {"fc.weight", Muon{.lr = 0.02}}}};
+  Network network;
+  for (std::size_t i = 0; i < 2; ++i) {
+    network.add(network.optimizer.add_group(params[i].second), params[i].first,
+                cases[i].tensors.at("start").shape);
+    write(network.tensors[2 * i].view, cases[i].tensors.at("start").values);
+    write(network.tensors[2 * i + 1].view, cases[i].tensors.at("grads").values);
+  }
+  network.optimizer.load(SPANSTEP_TEST_DATA "/torch_state.safetensors");
+  network.optimizer.step();
+  CHECK(network.optimizer.step_count(ParamId(0)) == 6);
+  for (std::size_t i = 0; i < 2; ++i) {
+    CHECK(relative_error(network.tensors[2 * i].values(), cases[i].tensors.at("end").values,
+                         cases[i].tensors.at("start").values) < cases[i].numbers.at("tolerance"));
+  }
+}
+
+TEST_CASE("files load as other writers make them") {
+  // Out of order, padded, with an escaped name, bf16 state, a float step and foreign metadata.
+  const std::array<std::uint16_t, 6> data = {0x3F80, 0x4000, 0, 0x40E0, 0xC040, 0x4080};
+  for (const std::string metadata :
+       {"", R"("__metadata__": {"format": "pt"},)", R"("__metadata__": null,)"}) {
+    const Bytes file = safetensors_file(
+        R"({"\u00e9.step": {"shape": [], "data_offsets": [4, 8], "dtype": "F32"},)" + metadata +
+            "\"\xC3\xA9.exp_avg_sq\": "
+            R"({"dtype": "BF16", "shape": [2], "data_offsets": [0, 4]},
+        "\u00e9.exp_avg": {"dtype": "BF16", "shape": [1, 2], "data_offsets": [8, 12]}}     )",
+        std::as_bytes(std::span(data)));
+    Network network;
+    network.add(network.optimizer.add_group(AdamW{}), "\xC3\xA9", {2}, DType::bf16);
+    network.optimizer.step();
+    network.optimizer.load(file);
+    CHECK(state_of(network.optimizer) == Values{-3, 4, 1, 2, 0, 0, 7});
+  }
+}
+
+}  // namespace
+}  // namespace test
