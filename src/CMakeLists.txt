@@ -1,13 +1,22 @@
 add_library(spanstep
   c_api/boundary.cpp
   c_api/checkpoint.cpp
+  c_api/kv.cpp
   c_api/lut.cpp
   c_api/optimizer.cpp
   c_api/rule.cpp
   lut/codec.cpp
   lut/finite.cpp
   lut/fit.cpp
+  lut/kv/attention.cpp
+  lut/kv/kv_cache.cpp
+  lut/kv/layer.cpp
+  lut/kv/page_codec.cpp
+  lut/kv/storage.cpp
+  lut/levels.cpp
   lut/lut.cpp
+  lut/packed_calls.cpp
+  lut/page_format.cpp
   optim/checkpoint/contents.cpp
   optim/checkpoint/format.cpp
   optim/checkpoint/load.cpp
@@ -54,6 +63,8 @@ spanstep_add_kernels(spanstep
   kernels/lut_kernels.cpp
   kernels/matrix_kernels.cpp
   kernels/memory_kernels.cpp
+  kernels/packed.cpp
+  kernels/page_kernels.cpp
   kernels/rule_kernels.cpp
   kernels/sort.cpp)
 

@@ -17,8 +17,11 @@ set(suites
   kernels/product_test
   kernels/sort_test
   kernels/tails_test
+  lut/fits_test
   lut/golden_test
+  lut/kv_cache_test
   lut/lut_test
+  lut/packed_page_test
   optim/errors_test
   optim/golden_test
   optim/host_test
@@ -116,6 +119,7 @@ if(SPANSTEP_FUZZERS)
                          -fno-sanitize-coverage=stack-depth)
 endif()
 spanstep_fuzzer(checkpoint "*_[vs]*.safetensors")
+spanstep_fuzzer(page "*.bin")
 spanstep_fuzzer(options "option_seeds/*")
 
 if(SPANSTEP_HOST_TESTS)

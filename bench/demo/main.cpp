@@ -15,7 +15,8 @@ constexpr const char* kUsage =
                            then quantizes its keys and values
 bench/run study [FLAGS]    sweeps learning rates to find which rule trains best
 bench/run micro [FILTER]   times every kernel against this machine's limits
-bench/run peers [FLAGS]    times the optimizers beside PyTorch's and ggml's)";
+bench/run peers [FLAGS]    times the optimizers beside PyTorch's and ggml's
+bench/run kv [FLAGS]       measures the KV cache on real language models)";
 
 struct Contender {
   std::string name;
@@ -29,11 +30,11 @@ std::vector<Contender> contenders() {
   std::vector<Contender> list = {{"AdamW", {adamw, adamw}}};
   for (const spanstep::Recipe& recipe : std::vector<spanstep::Recipe>{
            recipes::OfficialMuonWithAuxAdam{.lr_muon = 0.02, .lr_adam = 6e-3, .weight_decay = 0},
-           recipes::HybridMuonAdamW{.lr = 0.015},
-           recipes::RMNPGrouped{.lr_rmnp = 0.005, .lr_adam = 6e-3},
+           recipes::HybridMuonAdamW{.lr = 0.01},
+           recipes::RMNPGrouped{.lr_rmnp = 6e-3, .lr_adam = 6e-3},
            recipes::AdaptiveRowTAdamW{
                .lr = 6e-3, .betas = {0.9, 0.95}, .row_blend_warmup_steps = 40},
-           recipes::AdamCM{.lr = 8e-4, .betas = {0.9, 0.95}}}) {
+           recipes::AdamCM{.lr = 2e-4, .betas = {0.9, 0.95}}}) {
     list.push_back({spanstep::name_of(recipe), spanstep::rules_of(recipe)});
   }
   return list;

@@ -149,5 +149,6 @@ int main(int argc, char** argv) {
   micro::add_limits();
   micro::add_optimizers();
   micro::add_quantizer();
+  micro::add_kv_cache();
   return benchmark::RunSpecifiedBenchmarks() > 0 ? 0 : 1;
 }

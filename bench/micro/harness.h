@@ -53,5 +53,6 @@ class Array {
 void add_limits();
 void add_optimizers();
 void add_quantizer();
+void add_kv_cache();
 
 }  // namespace micro

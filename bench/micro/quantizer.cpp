@@ -19,6 +19,13 @@ struct Pages {
     lut.quantize(view, codes, codebooks);
   }
 
+  const PackedPage& packed() {
+    if (!page) page = lut.pack(array.matrix(view.shape[1], kDim));
+    return *page;
+  }
+
+  std::optional<PackedPage> page;
+  Array out{4 * 8192};
   Array array;
   View view;
   Lut lut;
@@ -34,7 +41,7 @@ void add_operation(const std::string& name, const LutOptions& options, std::int6
   add(label, options.bits == 4 && pages == 128, [=](benchmark::State& state, const Setup& setup) {
     Pages data(options, setup, pages, tokens);
     const double values = share * static_cast<double>(data.view.size());
-    measure(state, setup, {values, 5 * values, Limit::streaming, 0}, [&] { action(data); });
+    measure(state, setup, {values, 5 * values, Limit::streaming}, [&] { action(data); });
   });
 }
 
@@ -50,6 +57,22 @@ void add_quantizer() {
   add_operation("quantize", {}, 1280, 64, 1, quantize);
   add_operation("quantize", {}, 1, 8192, 1, quantize);
   add_operation("quantize_tanh", {.preconditioner = Preconditioner::tanh}, 128, 64, 1, quantize);
+  add_operation("quantize_density", {.fit = Fit::density}, 128, 64, 1, quantize);
+  add_operation("quantize_optimal", {.fit = Fit::optimal}, 16, 64, 1, quantize);
+  add_operation("fit", {}, 128, 64, 1, [](Pages& p) { p.lut.fit(p.view, p.codebooks); });
+  add_operation("encode", {}, 128, 64, 1,
+                [](Pages& p) { p.lut.encode(p.view, p.codebooks, p.codes); });
+  add_operation("measure", {}, 128, 64, 1,
+                [](Pages& p) { p.lut.measure(p.view, p.codes, p.codebooks); });
+  add_operation("pack", {}, 1, 8192, 1, [](Pages& p) { p.lut.pack(p.array.matrix(8192, kDim)); });
+  add_operation("unpack", {}, 1, 8192, 1,
+                [](Pages& p) { p.lut.unpack(p.packed(), 0, p.array.matrix(8192, kDim)); });
+  add_operation("scores", {}, 1, 8192, 1, [](Pages& p) {
+    p.lut.scores(p.packed(), p.array.matrix(4, kDim), p.out.matrix(4, 8192));
+  });
+  add_operation("mix", {}, 1, 8192, 1, [](Pages& p) {
+    p.lut.mix(p.packed(), p.array.matrix(4, 8192), p.out.matrix(4, kDim));
+  });
   add_operation("dequantize_range", {}, 128, 64, 0.5, [](Pages& p) {
     p.lut.dequantize_range(p.codes, p.codebooks, 64, 5, p.view.slice(1, 0, 32));
   });

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-F32 = 0
+F32, Q4_0 = 0, 2
 
 
 class Arena(ctypes.Structure):
@@ -38,9 +38,18 @@ class Ggml:
         function.restype = ctypes.c_void_p
         return ctypes.c_void_p(function(self.context, *arguments))
 
+    def empty(self, kind: int, shape: torch.Size) -> ctypes.c_void_p:
+        return self("new_tensor", kind, len(shape), (ctypes.c_int64 * len(shape))(*reversed(shape)))
+
+    def q4_0(self, values: torch.Tensor) -> ctypes.c_void_p:
+        result = self.empty(Q4_0, values.shape)
+        ends = map(ctypes.c_void_p, (values.data_ptr(), self.base.ggml_get_data(result)))
+        rows = map(ctypes.c_int64, (0, values.shape[:-1].numel(), values.shape[-1]))
+        self.base.ggml_quantize_chunk(Q4_0, *ends, *rows, None)
+        return result
+
     def tensor(self, values: torch.Tensor) -> ctypes.c_void_p:
-        sides = (ctypes.c_int64 * values.dim())(*reversed(values.shape))
-        result = self("new_tensor", F32, values.dim(), sides)
+        result = self.empty(F32, values.shape)
         ctypes.memmove(self.base.ggml_get_data(result), values.data_ptr(), values.nbytes)
         return result
 

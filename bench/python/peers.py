@@ -3,8 +3,6 @@
 import argparse
 import ctypes
 import os
-from contextlib import ExitStack
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ import torch
 
 import ggml
 from binding import Handle
+from charts import ratio_chart
 from timing import Action, race
 
 BLOCK = [(2304, 768), (768, 768), (3072, 768), (768, 3072)]
@@ -80,22 +79,22 @@ def spanstep(handle: Handle, rule: str, shapes: Shapes) -> Action:
     return lambda: (tensors, handle("step", None, None))
 
 
-def bar_chart(title: str, bars: dict[str, float]) -> str:
-    unit = 330 / max(bars.values())
-    parts = [
-        f"<svg xmlns='http://www.w3.org/2000/svg' width='800' height='{50 + 28 * len(bars)}' "
-        "font-family='sans-serif' font-size='13'><rect width='100%' height='100%' fill='white'/>",
-        f"<text x='10' y='22' font-size='15'>{escape(title)}</text>",
-    ]
-    for row, (name, ratio) in enumerate(bars.items()):
-        top, width = 40 + 28 * row, unit * ratio
-        parts += [
-            f"<text x='390' y='{top + 15}' text-anchor='end'>{escape(name)}</text>",
-            f"<rect x='400' y='{top}' width='{width:.1f}' height='20' fill='#0072b2'/>",
-            f"<text x='{406 + width:.1f}' y='{top + 15}'>{ratio:.2f}x</text>",
-        ]
-    parts.append(f"<path d='M{400 + unit:.1f} 34 v{28 * len(bars) + 4}' stroke='#d55e00'/></svg>\n")
-    return "\n".join(parts)
+def attention(cache: Handle, folder: Path | None, threads: int) -> tuple[dict[str, Action], int]:
+    """One decoding step of 32 query heads on 8 KV heads, and the cached values that it reads."""
+    keys, values = torch.randn(2, 8, 16384, 128)
+    queries, out, scale = torch.randn(32, 128), torch.empty(32, 128), 128**-0.5
+    cache("append", keys, values)
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    actions: dict[str, Action] = {
+        "spanstep": lambda: cache("attend", queries, scale, out),
+        "PyTorch in float32": lambda: sdpa(queries.view(1, 8, 4, 128), keys[None], values[None]),
+    }
+    if folder:
+        context = ggml.Ggml(folder, 1024)
+        inputs = context.tensor(queries[:, None]), context.q4_0(keys), context.q4_0(values)
+        result = context("flash_attn_ext", *inputs, None, *map(ctypes.c_float, (scale, 0, 0)))
+        actions["ggml on Q4_0"] = context.runner([result], threads)
+    return actions, 2 * keys.numel()
 
 
 def main() -> None:
@@ -109,18 +108,20 @@ def main() -> None:
     library = ctypes.CDLL(args.library)
     ratios: dict[str, float] = {}
 
-    def contest(job: str, rule: str, shapes: Shapes, peers: dict[str, Action], **more: Any) -> None:
-        options = {"threads": args.threads, "check_finite": False} | more
-        with ExitStack() as stack:
-            handle = stack.enter_context(Handle(library, "optimizer", **options))
-            seconds = race({"spanstep": spanstep(handle, rule, shapes)} | peers)
-        values = sum(rows * columns for rows, columns in shapes)
+    def compare(job: str, actions: dict[str, Action], values: int) -> None:
+        seconds = race(actions)
         for name, time in seconds.items():
             ratio = time / seconds["spanstep"]
             print(f"{job:22} {name:32} {1e9 * time / values:10.3f} {ratio:8.2f}x", flush=True)
             # Where a CPU emulates bf16, or calls dominate, a ratio would dwarf all the others.
             if name != "spanstep" and ratio < 10:
                 ratios[f"{job}: {name}"] = ratio
+
+    def contest(job: str, rule: str, shapes: Shapes, peers: dict[str, Action], **more: Any) -> None:
+        options = {"threads": args.threads, "check_finite": False} | more
+        with Handle(library, "optimizer", **options) as handle:
+            ours = {"spanstep": spanstep(handle, rule, shapes)}
+            compare(job, ours | peers, sum(rows * columns for rows, columns in shapes))
 
     print(f"PyTorch {torch.__version__}, {args.threads} threads")
     print(f"{'job':22} {'program':32} {'ns/value':>10} {'ratio':>9}")
@@ -139,8 +140,10 @@ def main() -> None:
         square = BLOCK[1:2]
         peers = {"torch.optim.Muon (bf16)": torch.optim.Muon(parameters(square)).step}
         contest("Muon, 768 x 768", "muon", square, peers)
+    with Handle(library, "kv", kv_heads=8, head_dim=128, threads=args.threads) as cache:
+        compare("Attention", *attention(cache, folder, args.threads))
     if args.chart:
-        args.chart.write_text(bar_chart("A peer's time for a step, over spanstep's", ratios))
+        args.chart.write_text(ratio_chart("A peer's time for a step, over spanstep's", ratios))
 
 
 if __name__ == "__main__":

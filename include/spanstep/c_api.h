@@ -246,7 +246,7 @@ SPANSTEP_API spanstep_status spanstep_rule_update(const spanstep_rule* rule,
 typedef struct spanstep_lut spanstep_lut;
 
 /* Options: bits, group_size, segment_count, refine_steps, preconditioner, precondition_strength,
- * fit, threads, isa. */
+ * fit, codebook_dtype, threads, isa. */
 SPANSTEP_API spanstep_status spanstep_lut_create(const char* options, spanstep_lut** out);
 SPANSTEP_API void spanstep_lut_destroy(spanstep_lut* lut);
 SPANSTEP_API spanstep_status spanstep_lut_set_executor(spanstep_lut* lut,
@@ -273,6 +273,81 @@ SPANSTEP_API spanstep_status spanstep_lut_decode_group(spanstep_lut* lut, const 
                                                        const float* codebooks,
                                                        int64_t codebook_count,
                                                        const spanstep_view* out);
+
+/* The two halves of quantizing, and its error. */
+typedef struct {
+  double mean_squared_error;
+  double largest_error;
+  double bits_per_value;
+} spanstep_lut_report;
+SPANSTEP_API spanstep_status spanstep_lut_fit(spanstep_lut* lut, const spanstep_view* values,
+                                              float* codebooks);
+SPANSTEP_API spanstep_status spanstep_lut_encode(spanstep_lut* lut, const spanstep_view* values,
+                                                 const float* codebooks, uint8_t* codes);
+SPANSTEP_API spanstep_status spanstep_lut_measure(spanstep_lut* lut, const spanstep_view* values,
+                                                  const uint8_t* codes, const float* codebooks,
+                                                  spanstep_lut_report* report);
+
+/* ---- Packed pages ---- */
+
+typedef struct spanstep_page spanstep_page;
+
+typedef struct {
+  const void* stored; /* The page's bytes, valid as long as it is. */
+  int64_t bytes;
+  int64_t tokens;
+  int64_t dim;
+} spanstep_page_info;
+
+/* From values of [tokens, dim], or from stored bytes, which are checked and copied. */
+SPANSTEP_API spanstep_status spanstep_lut_pack(spanstep_lut* lut, const spanstep_view* values,
+                                               spanstep_page** out);
+SPANSTEP_API spanstep_status spanstep_page_create(const void* stored, int64_t bytes,
+                                                  spanstep_page** out);
+SPANSTEP_API void spanstep_page_destroy(spanstep_page* page);
+SPANSTEP_API spanstep_status spanstep_page_describe(const spanstep_page* page,
+                                                    spanstep_page_info* info);
+SPANSTEP_API spanstep_status spanstep_lut_unpack(spanstep_lut* lut, const spanstep_page* page,
+                                                 int64_t first_token, const spanstep_view* out);
+/* queries: [n, dim]; out: [n, tokens]. */
+SPANSTEP_API spanstep_status spanstep_lut_scores(spanstep_lut* lut, const spanstep_page* keys,
+                                                 const spanstep_view* queries,
+                                                 const spanstep_view* out);
+/* weights: [n, tokens]; out: [n, dim]. */
+SPANSTEP_API spanstep_status spanstep_lut_mix(spanstep_lut* lut, const spanstep_page* values,
+                                              const spanstep_view* weights,
+                                              const spanstep_view* out);
+
+/* ---- One layer's KV cache ---- */
+
+typedef struct spanstep_kv spanstep_kv;
+
+/* Options: kv_heads and head_dim, which are required; key_bits, value_bits, page_tokens,
+ * sink_tokens, threads, isa. */
+SPANSTEP_API spanstep_status spanstep_kv_create(const char* options, spanstep_kv** out);
+SPANSTEP_API void spanstep_kv_destroy(spanstep_kv* kv);
+SPANSTEP_API spanstep_status spanstep_kv_set_executor(spanstep_kv* kv,
+                                                      const spanstep_executor* executor);
+/* keys, values: [kv_heads, tokens, head_dim]. */
+SPANSTEP_API spanstep_status spanstep_kv_append(spanstep_kv* kv, const spanstep_view* keys,
+                                                const spanstep_view* values);
+SPANSTEP_API spanstep_status spanstep_kv_read(spanstep_kv* kv, int64_t first_token,
+                                              const spanstep_view* keys,
+                                              const spanstep_view* values);
+/* queries, out: [query_heads, head_dim]; consecutive query heads share a KV head. */
+SPANSTEP_API spanstep_status spanstep_kv_attend(spanstep_kv* kv, const spanstep_view* queries,
+                                                double scale, const spanstep_view* out);
+SPANSTEP_API spanstep_status spanstep_kv_truncate(spanstep_kv* kv, int64_t tokens);
+SPANSTEP_API spanstep_status spanstep_kv_tokens(const spanstep_kv* kv, int64_t* tokens);
+/* All that the cached tokens occupy. */
+SPANSTEP_API spanstep_status spanstep_kv_bytes(const spanstep_kv* kv, int64_t* bytes);
+SPANSTEP_API spanstep_status spanstep_kv_save(const spanstep_kv* kv, const char* path);
+SPANSTEP_API spanstep_status spanstep_kv_load(spanstep_kv* kv, const char* path);
+SPANSTEP_API spanstep_status spanstep_kv_saved_bytes(const spanstep_kv* kv, int64_t* bytes);
+SPANSTEP_API spanstep_status spanstep_kv_save_memory(const spanstep_kv* kv, void* memory,
+                                                     int64_t bytes);
+SPANSTEP_API spanstep_status spanstep_kv_load_memory(spanstep_kv* kv, const void* memory,
+                                                     int64_t bytes);
 
 #ifdef __cplusplus
 }

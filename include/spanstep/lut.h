@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 
+#include "spanstep/packed_page.h"
 #include "spanstep/runtime.h"
 #include "spanstep/view.h"
 
@@ -13,8 +14,12 @@ namespace spanstep {
 /// `tanh` fits on squashed values. It clips outliers, and usually has the higher error.
 enum class Preconditioner { none, tanh };
 
-/// `quantile` starts from evenly spaced quantiles and refines them by Lloyd's algorithm.
-enum class Fit { quantile };
+/// The last two ignore the padding of a group, and lose nothing of up to 2^bits distinct values.
+enum class Fit {
+  quantile,  ///< Lloyd's algorithm, from evenly spaced quantiles.
+  density,   ///< The same from a better start: near `optimal` at about the same speed.
+  optimal,   ///< The least possible squared error, by dynamic programming. Far slower.
+};
 
 struct LutOptions {
   std::int64_t bits = 4;           ///< 1 to 8.
@@ -24,7 +29,8 @@ struct LutOptions {
   Preconditioner preconditioner = Preconditioner::none;
   double precondition_strength = 2;
   Fit fit = Fit::quantile;
-  int threads = 0;  ///< 0 is OpenMP's default; 1 keeps to the calling thread.
+  DType codebook_dtype = DType::f16;  ///< In packed pages: f16 or f32.
+  int threads = 0;                    ///< 0 is OpenMP's default; 1 keeps to the calling thread.
   Isa isa = Isa::automatic;
   Executor* executor = nullptr;  ///< Used in place of OpenMP and `threads`. Not owned.
 };
@@ -43,6 +49,12 @@ struct LutLayout {
   [[nodiscard]] std::int64_t level_count() const { return pages * groups * segments * levels; }
 };
 
+struct LutReport {
+  double mean_squared_error = 0;
+  double largest_error = 0;
+  double bits_per_value = 0;  ///< Of the codes and codebooks, once packed.
+};
+
 /// Values are one page, [tokens, dim], or a stack, [pages, tokens, dim], of any type and strides.
 /// Buffers have exactly the sizes that `layout` gives. Not for use from two threads at once.
 class SPANSTEP_API Lut {
@@ -57,6 +69,16 @@ class SPANSTEP_API Lut {
 
   /// Fits the codebooks and assigns the codes. Values that are not finite are an error.
   void quantize(const ConstView& values, std::span<std::uint8_t> codes, std::span<float> codebooks);
+
+  /// The two halves of `quantize`. `encode` takes any ascending codebooks, and gives each value
+  /// its nearest level, whatever the preconditioner.
+  void fit(const ConstView& values, std::span<float> codebooks);
+  void encode(const ConstView& values, std::span<const float> codebooks,
+              std::span<std::uint8_t> codes);
+
+  /// How far the decoded values lie from `values`.
+  LutReport measure(const ConstView& values, std::span<const std::uint8_t> codes,
+                    std::span<const float> codebooks);
 
   /// Decodes whole pages; `out` has the shape that was quantized.
   void dequantize(std::span<const std::uint8_t> codes, std::span<const float> codebooks,
@@ -76,11 +98,26 @@ class SPANSTEP_API Lut {
   void decode_group(std::span<const std::uint8_t> codes, std::span<const float> codebooks,
                     const View& out);
 
+  /// Quantizes one page into its packed form.
+  PackedPage pack(const ConstView& values);
+
+  // The next three take any packed page, whatever this object's options.
+
+  /// Decodes as many tokens as `out` holds, from `first_token` on.
+  void unpack(const PackedPage& page, std::int64_t first_token, const View& out);
+  /// out [n, tokens] = queries [n, dim] times the transposed page.
+  void scores(const PackedPage& keys, const ConstView& queries, const View& out);
+  /// out [n, dim] = weights [n, tokens] times the page.
+  void mix(const PackedPage& values, const ConstView& weights, const View& out);
+
   [[nodiscard]] const LutOptions& options() const;
   [[nodiscard]] Isa isa() const;  ///< The instruction set in use.
 
  private:
   struct Codec;
+
+  LutLayout check_input(const ConstView& values, std::span<const float> codebooks) const;
+
   std::unique_ptr<Codec> codec_;
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "spanstep/error.h"
+#include "spanstep/kv_cache.h"
 #include "spanstep/lut.h"
 #include "spanstep/optimizer.h"
 #include "spanstep/recipes.h"

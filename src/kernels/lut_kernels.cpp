@@ -74,7 +74,10 @@ void encode(const float* values, std::int64_t count, const float* levels, int le
   for (int width = 1; width < level_count; width *= 2) {
     const int cell = level_count / width;
     for (int j = 0; j < width; ++j) {
-      tree[width + j] = midpoint(levels[j * cell + cell / 2 - 1], levels[j * cell + cell / 2]);
+      const float* above = levels + j * cell + cell / 2;
+      const float middle = midpoint(above[-1], *above);
+      tree[width + j] =
+          middle < *above ? middle : above[-1];  // Neighboring floats have no midpoint.
     }
   }
   constexpr int kBatch = 4;  // Independent searches hide each other's latency.

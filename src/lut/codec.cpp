@@ -14,15 +14,16 @@ Lut::Codec::Codec(const LutOptions& checked)
       team(checked.threads, checked.executor),
       isa(resolve(checked.isa)),
       kernels(kernels::lut_kernels(isa)),
-      memory(kernels::memory_kernels(isa)) {}
+      memory(kernels::memory_kernels(isa)),
+      pages(kernels::page_kernels(isa)) {}
 
 LutLayout Lut::Codec::layout(const Extents& extent) const {
-  const auto [pages, tokens, dim] = extent;
+  const auto [count, tokens, dim] = extent;
   const std::int64_t groups = divide_up(dim, options.group_size);
-  const double codes = static_cast<double>(pages) * static_cast<double>(tokens) *
+  const double codes = static_cast<double>(count) * static_cast<double>(tokens) *
                        static_cast<double>(groups * options.group_size);
   if (codes > kMaxElements) fail("lut: padded to whole groups, there are more than 2^44 values");
-  return {pages,
+  return {count,
           tokens,
           groups,
           options.group_size,
@@ -30,7 +31,8 @@ LutLayout Lut::Codec::layout(const Extents& extent) const {
           std::int64_t{1} << options.bits};
 }
 
-void Lut::Codec::quantize(const ConstView& values, std::uint8_t* codes, float* codebooks) {
+void Lut::Codec::quantize(const ConstView& values, Task wanted, std::uint8_t* codes,
+                          float* codebooks) {
   const Extents extent = extent_of(values);
   const LutLayout shape = layout(extent);
   if (shape.code_count() == 0) return;
@@ -41,8 +43,12 @@ void Lut::Codec::quantize(const ConstView& values, std::uint8_t* codes, float* c
     fail("lut: a codebook would cover ", most,
          " values, but the limit is 2^30; raise segment_count");
   }
+  if (options.fit == Fit::optimal && most * shape.levels > kMaxOptimalCells) {
+    fail("lut: fit optimal would have ", most, " values times ", shape.levels,
+         " levels, but the limit is 2^28; raise segment_count");
+  }
   Carver counter;
-  const FitScratch counted(counter, most);
+  const FitScratch counted(counter, most, options);
   scratch.reserve(counter.bytes() * team.workers(), {"scratch"});
 
   const Grid grid = grid_of(values);
@@ -55,18 +61,27 @@ void Lut::Codec::quantize(const ConstView& values, std::uint8_t* codes, float* c
     const std::int64_t first = segments.start(segment);
     const std::int64_t tokens = segments.start(segment + 1) - first;
     const std::int64_t columns = std::min(width, extent[2] - group * width);
-    if (columns < width) std::fill_n(arrays.values, tokens * width, 0.0F);
-    memory.copy(lines_at(grid, {page, first, group * width}), {arrays.values, DType::f32, width},
+    const std::int64_t pitch = options.fit == Fit::quantile ? width : columns;
+    if (columns < pitch) std::fill_n(arrays.values, tokens * pitch, 0.0F);
+    memory.copy(lines_at(grid, {page, first, group * width}), {arrays.values, DType::f32, pitch},
                 tokens, columns);
-    fit_and_encode(options, kernels, arrays, tokens * width, codebooks + book * shape.levels);
-    std::uint8_t* out = codes + ((page * shape.tokens + first) * shape.groups + group) * width;
-    for (std::int64_t token = 0; token < tokens; ++token) {
-      std::memcpy(out + token * shape.groups * width, arrays.codes + token * width, width);
+    float* levels = codebooks + book * shape.levels;
+    if (wanted == Task::encode) {
+      kernels.encode(arrays.values, tokens * pitch, levels, static_cast<int>(shape.levels),
+                     arrays.codes);
+    } else {
+      fit_levels(options, kernels, arrays, tokens * pitch, levels, wanted == Task::both);
+    }
+    for (std::int64_t token = 0; wanted != Task::fit && token < tokens; ++token) {
+      std::uint8_t* out =
+          codes + ((page * shape.tokens + first + token) * shape.groups + group) * width;
+      std::memcpy(out, arrays.codes + token * pitch, pitch);
+      std::fill(out + pitch, out + width, 0);
     }
   };
   team.run(divide_up(books, batch), 8 * shape.code_count(), [&](std::int64_t task, int worker) {
     Carver carver(scratch.span().data() + worker * counter.bytes());
-    const FitScratch arrays(carver, most);
+    const FitScratch arrays(carver, most, options);
     for (std::int64_t book = task * batch; book < std::min(books, (task + 1) * batch); ++book) {
       fit(book, arrays);
     }

@@ -5,6 +5,7 @@
 
 #include "kernels/lut_kernels.h"
 #include "kernels/memory_kernels.h"
+#include "kernels/page_kernels.h"
 #include "runtime/grid.h"
 #include "runtime/team.h"
 #include "spanstep/lut.h"
@@ -32,7 +33,21 @@ struct Lut::Codec {
 
   [[nodiscard]] LutLayout layout(const Extents& extent) const;
 
-  void quantize(const ConstView& values, std::uint8_t* codes, float* codebooks);
+  enum class Task { fit, encode, both };
+
+  /// Only what the task makes is written.
+  void quantize(const ConstView& values, Task task, std::uint8_t* codes, float* codebooks);
+
+  float* floats(std::int64_t count) {
+    scratch.reserve(count * sizeof(float), {"scratch"});
+    return reinterpret_cast<float*>(scratch.span().data());
+  }
+
+  /// Checks the operands of a product with a page. Gives a dense copy of `in`, which is
+  /// [n, depth], and zeroed sums of [n, stride] for `out`, which is [n, columns].
+  std::array<float*, 2> stage_product(const Subject& subject, const ConstView& in,
+                                      std::int64_t depth, const View& out, std::int64_t columns,
+                                      std::int64_t stride);
 
   /// `out` is [pages, tokens from `first_token` on, dim].
   void decode(const LutLayout& layout, const std::uint8_t* codes, const float* codebooks,
@@ -43,6 +58,7 @@ struct Lut::Codec {
   Isa isa;
   const kernels::LutKernels& kernels;
   const kernels::MemoryKernels& memory;
+  const kernels::PageKernels& pages;
   Buffer scratch;
 };
 

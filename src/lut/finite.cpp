@@ -9,11 +9,11 @@
 namespace spanstep {
 
 void check_finite(const ConstView& values, const Subject& subject, const Team& team,
-                  const kernels::MemoryKernels& memory) {
+                  const kernels::MemoryKernels& memory, double limit) {
   const Sweep sweep(values);
   std::atomic<bool> finite = true;
   team.run(sweep.tiling.count(), values.size() / 4, [&](std::int64_t task, int /*worker*/) {
-    if (!std::isfinite(sum_squares(memory, sweep, task))) finite = false;
+    if (!(sum_squares(memory, sweep, task) < limit * limit)) finite = false;
   });
   if (finite) return;
 
@@ -22,10 +22,11 @@ void check_finite(const ConstView& values, const Subject& subject, const Team& t
   for (std::int64_t index = 0; index < elements.count(); ++index) {
     const Extents at = elements.box(index).first;
     const float value = read_element(grid.address(at), grid.dtype);
-    if (std::isfinite(value)) continue;
+    if (std::abs(value) < limit) continue;
     ConstView place = values;
     std::copy(at.end() - values.rank, at.end(), place.shape.begin());
-    fail(subject, ": element ", shape_text(place), " is ", value, ", but must be finite");
+    fail(subject, ": element ", shape_text(place), " is ", value, ", but must be ",
+         std::isfinite(value) ? text("below ", limit, " in size") : "finite");
   }
 }
 

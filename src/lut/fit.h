@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/lut_kernels.h"
-#include "runtime/memory.h"
+#include "lut/levels.h"
 #include "spanstep/lut.h"
 
 namespace spanstep {
@@ -10,19 +10,24 @@ namespace spanstep {
 /// Positions within a fit are 32-bit.
 inline constexpr std::int64_t kMaxFitValues = std::int64_t{1} << 30;
 
+/// `optimal` keeps a position for each value and level.
+inline constexpr std::int64_t kMaxOptimalCells = std::int64_t{1} << 28;
+
 /// A worker's arrays for fits of up to `count` values.
 struct FitScratch {
-  FitScratch(Carver& carver, std::int64_t count);
+  FitScratch(Carver& carver, std::int64_t count, const LutOptions& options = {});
 
   float* values;  ///< The caller's input.
   std::uint8_t* codes;
   float* sorted;
   double* sums;
   kernels::SortScratch sort;
+  OptimalScratch optimal;
 };
 
-/// Fits 2^bits `levels` to the first `count` of `scratch.values`, and fills `scratch.codes`.
-void fit_and_encode(const LutOptions& options, const kernels::LutKernels& kernels,
-                    const FitScratch& scratch, std::int64_t count, float* levels);
+/// Fits 2^bits `levels` to the first `count` of `scratch.values`, and fills `scratch.codes` if
+/// asked.
+void fit_levels(const LutOptions& options, const kernels::LutKernels& kernels,
+                const FitScratch& scratch, std::int64_t count, float* levels, bool encodes);
 
 }  // namespace spanstep

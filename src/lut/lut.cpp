@@ -1,6 +1,9 @@
 // The quantizer's public calls: all checks, and then the codec.
 #include "spanstep/lut.h"
 
+#include <cmath>
+
+#include "kernels/grid_lines.h"
 #include "lut/codec.h"
 #include "lut/finite.h"
 #include "lut/options.h"
@@ -39,14 +42,16 @@ void check_codes(const kernels::LutKernels& kernels, const std::uint8_t* codes, 
 
 Fields fields_of(LutOptions& options) {
   static constexpr std::array kPreconditioners = {"none", "tanh"};
-  static constexpr std::array kFits = {"quantile"};
+  static constexpr std::array kFits = {"quantile", "density", "optimal"};
+  static constexpr std::array<const char*, 3> kCodebookTypes = {"f32", nullptr, "f16"};
   return Fields{{"bits", &options.bits, between(1, 8)},
                 {"group_size", &options.group_size, between(1, 1 << 30)},
                 {"segment_count", &options.segment_count, at_least(-0x1p63)},
                 {"refine_steps", &options.refine_steps, between(0, 1 << 20)},
                 {"preconditioner", Choice(&options.preconditioner, kPreconditioners)},
                 {"precondition_strength", &options.precondition_strength, kPositive},
-                {"fit", Choice(&options.fit, kFits)}}
+                {"fit", Choice(&options.fit, kFits)},
+                {"codebook_dtype", Choice(&options.codebook_dtype, kCodebookTypes)}}
       .append_all(runtime_fields(options.threads, options.isa));
 }
 
@@ -67,15 +72,70 @@ LutLayout Lut::layout(const ConstView& values) const {
   return codec_->layout(extent_of(values));
 }
 
-void Lut::quantize(const ConstView& values, std::span<std::uint8_t> codes,
-                   std::span<float> codebooks) {
+LutLayout Lut::check_input(const ConstView& values, std::span<const float> codebooks) const {
   const LutLayout shape = layout(values);
   check_readable(values, {"values"});
-  check_buffer(codes, shape.code_count(), "codes");
   check_buffer(codebooks, shape.level_count(), "codebooks");
   if (overlaps(values, codebooks)) fail("codebooks: they share memory with the values");
   check_finite(values, {"values"}, codec_->team, codec_->memory);
-  codec_->quantize(values, codes.data(), codebooks.data());
+  return shape;
+}
+
+void Lut::quantize(const ConstView& values, std::span<std::uint8_t> codes,
+                   std::span<float> codebooks) {
+  check_buffer(codes, layout(values).code_count(), "codes");
+  check_input(values, codebooks);
+  codec_->quantize(values, Codec::Task::both, codes.data(), codebooks.data());
+}
+
+void Lut::fit(const ConstView& values, std::span<float> codebooks) {
+  check_input(values, codebooks);
+  codec_->quantize(values, Codec::Task::fit, nullptr, codebooks.data());
+}
+
+void Lut::encode(const ConstView& values, std::span<const float> codebooks,
+                 std::span<std::uint8_t> codes) {
+  const LutLayout shape = check_input(values, codebooks);
+  check_buffer(codes, shape.code_count(), "codes");
+  check_finite(codebooks, {"codebooks"}, codec_->team, codec_->memory);
+  for (std::int64_t i = 1; i < std::ssize(codebooks); ++i) {
+    if ((i & (shape.levels - 1)) != 0 && codebooks[i] < codebooks[i - 1]) {
+      fail("codebooks: entry ", i, " is below the one before it, but levels must ascend");
+    }
+  }
+  codec_->quantize(values, Codec::Task::encode, codes.data(), const_cast<float*>(codebooks.data()));
+}
+
+LutReport Lut::measure(const ConstView& values, std::span<const std::uint8_t> codes,
+                       std::span<const float> codebooks) {
+  const LutLayout shape = check_input(values, codebooks);
+  check_buffer(codes, shape.code_count(), "codes");
+  if (values.size() == 0) return {};
+  check_codes(codec_->kernels, codes.data(), 0, shape.code_count(), shape.levels);
+  const std::int64_t dim = extent_of(values)[2];
+  const std::int64_t row = shape.groups * shape.group_size;
+  float* exact = codec_->floats(2 * dim);
+  float* decoded = exact + dim;
+  LutReport report;
+  for (std::int64_t page = 0; page < shape.pages; ++page) {
+    for (std::int64_t token = 0; token < shape.tokens; ++token) {
+      codec_->memory.copy(lines_at(grid_of(values), {page, token, 0}), {exact}, 1, dim);
+      codec_->decode(shape, &codes[page * shape.tokens * row],
+                     &codebooks[page * shape.level_count() / shape.pages], token,
+                     grid_of(flat(decoded, dim)), {1, 1, dim});
+      for (std::int64_t i = 0; i < dim; ++i) {
+        const double error = std::abs(double{exact[i]} - decoded[i]);
+        report.mean_squared_error += error * error;
+        report.largest_error = std::max(report.largest_error, error);
+      }
+    }
+  }
+  const std::int64_t bits =
+      shape.pages * shape.tokens * shape.groups * round_up(shape.group_size * options().bits, 32) +
+      8 * shape.level_count() * size_of(options().codebook_dtype);
+  report.mean_squared_error /= static_cast<double>(values.size());
+  report.bits_per_value = static_cast<double>(bits) / static_cast<double>(values.size());
+  return report;
 }
 
 void Lut::dequantize(std::span<const std::uint8_t> codes, std::span<const float> codebooks,
@@ -89,10 +149,7 @@ void Lut::dequantize_range(std::span<const std::uint8_t> codes, std::span<const 
   check_pages(out, {"out"});
   check_writable(out, {"out"});
   const Extents extent = extent_of(out);
-  if (first_token < 0 || page_tokens < first_token || extent[1] > page_tokens - first_token) {
-    fail("out: ", extent[1], " tokens from token ", first_token, " do not fit pages of ",
-         page_tokens);
-  }
+  check_tokens(first_token, extent[1], page_tokens);
   const LutLayout shape = codec_->layout({extent[0], page_tokens, extent[2]});
   check_buffer(codes, shape.code_count(), "codes");
   check_buffer(codebooks, shape.level_count(), "codebooks");

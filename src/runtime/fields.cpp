@@ -49,7 +49,8 @@ struct Checker {
     for (NsStep& step : *steps) (*this)(&step);
   }
   void operator()(const Choice& choice) const {
-    if (static_cast<std::size_t>(choice.get()) >= choice.names.size()) {
+    if (static_cast<std::size_t>(choice.get()) >= choice.names.size() ||
+        choice.names[choice.get()] == nullptr) {
       fail_choice(owner, field.name, number_text(choice.get()), choice.names);
     }
   }
@@ -72,7 +73,9 @@ void check(std::string_view owner, const Fields& fields) {
 void fail_choice(std::string_view owner, std::string_view field, std::string_view given,
                  std::span<const char* const> names) {
   std::string choices;
-  for (const char* name : names) choices += text(choices.empty() ? "" : ", ", name);
+  for (const char* name : names) {
+    if (name != nullptr) choices += text(choices.empty() ? "" : ", ", name);
+  }
   fail(owner, ": ", field, " is ", given, ", but must be one of: ", choices);
 }
 

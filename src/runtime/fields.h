@@ -34,7 +34,7 @@ constexpr Range at_least(double low) { return {low}; }
 
 inline constexpr std::array<const char*, 2> kNsPresetNames = {"jordan", "polar_express"};
 
-/// An enum whose values index `names`.
+/// An enum whose values index `names`. A null name is a value that is not allowed.
 struct Choice {
   template <class Enum>
   Choice(Enum* target, std::span<const char* const> choices) : value(target), names(choices) {

@@ -12,7 +12,7 @@ std::size_t index_in(std::span<const char* const> names, const Json& value, std:
                      std::string_view field) {
   const auto* given = value.as<std::string>();
   for (std::size_t index = 0; given != nullptr && index < names.size(); ++index) {
-    if (*given == names[index]) return index;
+    if (names[index] != nullptr && *given == names[index]) return index;
   }
   fail_choice(owner, field, value.shown(), names);
 }

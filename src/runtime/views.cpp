@@ -73,6 +73,23 @@ void check_writable(const ConstView& view, const Subject& subject) {
   }
 }
 
+void check_matrix(const ConstView& view, std::int64_t rows, std::int64_t columns,
+                  const Subject& subject) {
+  check_readable(view, subject);
+  if (view.rank != 2 || (rows >= 0 && view.shape[0] != rows) ||
+      (columns >= 0 && view.shape[1] != columns)) {
+    const auto side = [](std::int64_t wanted) { return wanted < 0 ? "any" : text(wanted); };
+    fail(subject, ": shape is ", shape_text(view), ", but must be [", side(rows), ", ",
+         side(columns), ']');
+  }
+}
+
+void check_tokens(std::int64_t first, std::int64_t count, std::int64_t tokens) {
+  if (first < 0 || count < 0 || first > tokens || count > tokens - first) {
+    fail(count, " tokens from token ", first, " do not lie within the ", tokens, " that there are");
+  }
+}
+
 View row_major(View view) {
   std::int64_t stride = 1;
   for (int axis = view.rank - 1; axis >= 0; --axis) {

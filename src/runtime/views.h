@@ -35,6 +35,13 @@ void check_readable(const ConstView& view, const Subject& subject);
 /// Also checks that no two elements share memory.
 void check_writable(const ConstView& view, const Subject& subject);
 
+/// Checks that the view is readable and has these sides, where -1 stands for any.
+void check_matrix(const ConstView& view, std::int64_t rows, std::int64_t columns,
+                  const Subject& subject);
+
+/// Checks that a range lies within so many tokens.
+void check_tokens(std::int64_t first, std::int64_t count, std::int64_t tokens);
+
 /// `view` with the strides of dense row-major storage.
 View row_major(View view);
 

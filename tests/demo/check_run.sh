@@ -6,7 +6,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 small=(--width 32 --layers 1 --context 16 --threads 1)
 
-"$demo" "${small[@]}" --steps 200 --plot "$work/new folder/loss.svg" | tee "$work/out"
+"$demo" "${small[@]}" --steps 600 --plot "$work/new folder/loss.svg" | tee "$work/out"
 awk '/^optimizer / { table = 1; next }
      /^byte frequencies/ { exit !(rows == 6 && worst < $4 - 0.3) }
      table { ++rows; if (!($3 < worst)) worst = $3 }' "$work/out"

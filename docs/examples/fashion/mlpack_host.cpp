@@ -54,7 +54,7 @@ struct Watch {
   }
 
   template <class Sgd, class Network>
-  void StepTaken(Sgd& sgd, Network& /*network*/, arma::fmat& /*weights*/) {
+  void StepTaken(Sgd& sgd, Network& /*network*/, const arma::fmat& /*weights*/) {
     spent += seconds() - start;
     sgd.StepSize() = step_size * spanstep::LinearSchedule{.total_steps = steps}(std::ssize(losses));
   }

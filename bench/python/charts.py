@@ -1,0 +1,59 @@
+"""The benchmarks' charts, as SVG."""
+
+import math
+from html import escape
+
+Points = dict[str, tuple[float, float]]
+
+
+def text(x: float, y: float, content: str, anchor: str = "start") -> str:
+    return f"<text x='{x:.1f}' y='{y:.1f}' text-anchor='{anchor}'>{escape(content)}</text>"
+
+
+def picture(width: int, height: int, parts: list[str]) -> str:
+    opening = (
+        f"<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' "
+        "font-family='sans-serif' font-size='13'><rect width='100%' height='100%' fill='white'/>"
+    )
+    return "\n".join([opening, *parts, "</svg>\n"])
+
+
+def ratio_chart(title: str, bars: dict[str, float]) -> str:
+    unit = 330 / max(bars.values())
+    parts = [text(10, 22, title)]
+    for row, (name, ratio) in enumerate(bars.items()):
+        top, width = 40 + 28 * row, unit * ratio
+        parts += [
+            text(390, top + 15, name, "end"),
+            f"<rect x='400' y='{top}' width='{width:.1f}' height='20' fill='#0072b2'/>",
+            text(406 + width, top + 15, f"{ratio:.2f}x"),
+        ]
+    parts.append(f"<path d='M{400 + unit:.1f} 34 v{28 * len(bars) + 4}' stroke='#d55e00'/>")
+    return picture(800, 50 + 28 * len(bars), parts)
+
+
+def error_chart(panels: dict[str, Points]) -> str:
+    """Error, on a log scale, against bits per value. Labels move apart where points are close."""
+    parts = []
+    for index, (title, points) in enumerate(panels.items()):
+        left = 60 + 480 * index
+        logs = {name: math.log10(max(error, 1e-12)) for name, (_, error) in points.items()}
+        low, high = math.floor(min(logs.values())), math.floor(max(logs.values())) + 1
+        decade = 340 / (high - low)
+        parts += [text(left, 22, f"{title}: attention error"), text(left + 160, 420, "bits a value")]
+        for power in range(low, high + 1):
+            y = 40 + decade * (high - power)
+            parts.append(f"<path d='M{left} {y:.1f} h400' stroke='#e4e4e4'/>")
+            parts.append(text(left - 6, y + 4, f"1e{power}", "end"))
+        parts += [text(left + 50 * (bits - 2), 398, str(bits), "middle") for bits in range(2, 10)]
+        label_y = 0.0
+        for name in sorted(points, key=logs.__getitem__, reverse=True):
+            x, y = left + 50 * (points[name][0] - 2), 40 + decade * (high - logs[name])
+            label_y = max(y, label_y + 14)
+            color = "#d55e00" if name.startswith("KvCache") else "#0072b2"
+            parts += [
+                f"<circle cx='{x:.1f}' cy='{y:.1f}' r='4' fill='{color}'/>",
+                f"<path d='M{x:.1f} {y:.1f} L{x + 30:.1f} {label_y:.1f}' stroke='{color}'/>",
+                text(x + 33, label_y + 4, name),
+            ]
+    return picture(20 + 480 * len(panels), 430, parts)

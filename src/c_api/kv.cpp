@@ -1,0 +1,92 @@
+#include "c_api/boundary.h"
+#include "lut/kv/layer.h"
+#include "runtime/json_options.h"
+
+using namespace spanstep;
+using namespace spanstep::c_api;
+
+struct spanstep_kv {
+  KvCache cache;
+  std::unique_ptr<HostExecutor> executor = {};
+};
+
+namespace {
+
+template <class Handle, class Body>
+spanstep_status with(Handle* handle, Body body) {
+  return guarded([&] { body(required(handle, "kv").cache); });
+}
+
+}  // namespace
+
+spanstep_status spanstep_kv_create(const char* options, spanstep_kv** out) {
+  return guarded([&] {
+    required(out, "out") = nullptr;
+    KvOptions parsed;
+    JsonOptions("kv", options).read("kv", fields_of(parsed));
+    *out = new spanstep_kv{KvCache(parsed)};
+  });
+}
+
+void spanstep_kv_destroy(spanstep_kv* kv) { delete kv; }
+
+spanstep_status spanstep_kv_set_executor(spanstep_kv* kv, const spanstep_executor* executor) {
+  return with(kv, [&](KvCache& c) {
+    auto adapter = std::make_unique<HostExecutor>(executor);
+    c.set_threads(c.options().threads, adapter->or_null());
+    kv->executor = std::move(adapter);
+  });
+}
+
+spanstep_status spanstep_kv_append(spanstep_kv* kv, const spanstep_view* keys,
+                                   const spanstep_view* values) {
+  return with(kv, [&](KvCache& c) { c.append(view_of(keys, "keys"), view_of(values, "values")); });
+}
+
+spanstep_status spanstep_kv_attend(spanstep_kv* kv, const spanstep_view* queries, double scale,
+                                   const spanstep_view* out) {
+  return with(
+      kv, [&](KvCache& c) { c.attend(view_of(queries, "queries"), scale, view_of(out, "out")); });
+}
+
+spanstep_status spanstep_kv_read(spanstep_kv* kv, int64_t first_token, const spanstep_view* keys,
+                                 const spanstep_view* values) {
+  return with(kv, [&](KvCache& c) {
+    c.read(first_token, view_of(keys, "keys"), view_of(values, "values"));
+  });
+}
+
+spanstep_status spanstep_kv_truncate(spanstep_kv* kv, int64_t tokens) {
+  return with(kv, [&](KvCache& c) { c.truncate(tokens); });
+}
+
+spanstep_status spanstep_kv_tokens(const spanstep_kv* kv, int64_t* tokens) {
+  return with(kv, [&](const KvCache& c) { required(tokens, "tokens") = c.tokens(); });
+}
+
+spanstep_status spanstep_kv_bytes(const spanstep_kv* kv, int64_t* bytes) {
+  return with(kv, [&](const KvCache& c) { required(bytes, "bytes") = c.bytes(); });
+}
+
+spanstep_status spanstep_kv_save(const spanstep_kv* kv, const char* path) {
+  return with(kv, [&](const KvCache& c) { c.save(&required(path, "path")); });
+}
+
+spanstep_status spanstep_kv_load(spanstep_kv* kv, const char* path) {
+  return with(kv, [&](KvCache& c) { c.load(&required(path, "path")); });
+}
+
+spanstep_status spanstep_kv_saved_bytes(const spanstep_kv* kv, int64_t* bytes) {
+  return with(kv, [&](const KvCache& c) {
+    required(bytes, "bytes") = static_cast<int64_t>(c.saved_bytes());
+  });
+}
+
+spanstep_status spanstep_kv_save_memory(const spanstep_kv* kv, void* memory, int64_t bytes) {
+  return with(kv, [&](const KvCache& c) { c.save(bytes_of(memory, bytes, "memory")); });
+}
+
+spanstep_status spanstep_kv_load_memory(spanstep_kv* kv, const void* memory, int64_t bytes) {
+  return with(kv,
+              [&](KvCache& c) { c.load(bytes_of(const_cast<void*>(memory), bytes, "memory")); });
+}

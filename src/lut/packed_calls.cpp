@@ -1,0 +1,151 @@
+// The calls of `Lut` that make and use packed pages.
+#include <cmath>
+#include <cstring>
+
+#include "kernels/grid_lines.h"
+#include "lut/finite.h"
+#include "lut/page_format.h"
+#include "runtime/views.h"
+
+namespace spanstep {
+namespace {
+
+using kernels::kPad;
+
+/// The tokens in one task.
+constexpr std::int64_t kTaskTokens = 256;
+
+/// Calls `visit(coded, token, column)` for each codebook's part of a range of tokens.
+template <class Visit>
+void for_each_block(const PackedPage& page, std::int64_t group, std::int64_t first,
+                    std::int64_t end, Visit visit) {
+  while (first < end) {
+    const PageBlock block(page, group, first, end);
+    visit(block.coded, first, group * PageHeader::of(page).group_size);
+    first += block.coded.rows;
+  }
+}
+
+}  // namespace
+
+PackedPage Lut::pack(const ConstView& values) {
+  check_matrix(values, -1, -1, {"values"});
+  const LutLayout shape = layout(values);
+  if (std::max(values.shape[0], values.shape[1]) >> 32 != 0)
+    fail("values: a packed page's sides must be below 2^32");
+  std::vector<std::uint8_t> codes(shape.code_count());
+  std::vector<float> codebooks(shape.level_count());
+  fit(values, codebooks);
+
+  const auto narrow = [](std::int64_t number) { return static_cast<std::uint32_t>(number); };
+  PageHeader header = {.bits = narrow(options().bits),
+                       .codebook_dtype = narrow(static_cast<int>(options().codebook_dtype)),
+                       .tokens = narrow(shape.tokens),
+                       .dim = narrow(values.shape[1]),
+                       .group_size = narrow(shape.group_size),
+                       .segments = narrow(shape.segments)};
+  PackedPage page;
+  page.words_.resize(header.words());
+  // Codes are assigned to the levels as they are stored.
+  const kernels::Lines stored = {page.words_.data() + PageHeader::kWords, header.level_type()};
+  if (!codebooks.empty()) {
+    codec_->memory.copy({codebooks.data()}, stored, 1, shape.level_count());
+    codec_->memory.copy(stored, {codebooks.data()}, 1, shape.level_count());
+  }
+  if (!std::ranges::all_of(codebooks, [](float level) { return std::isfinite(level); })) {
+    fail("values: a level is past 65504, the limit of f16; set codebook_dtype to f32");
+  }
+  codec_->quantize(values, Codec::Task::encode, codes.data(), codebooks.data());
+  for (std::int64_t run = 0; run < shape.tokens * shape.groups; ++run) {
+    codec_->pages.pack(&codes[run * shape.group_size], shape.group_size,
+                       static_cast<int>(header.bits),
+                       &page.words_[header.codes_start() + run * header.group_words()]);
+  }
+  std::memcpy(page.words_.data(), &header, sizeof header);
+  page.words_[PageHeader::kWords - 1] = PageHeader::checksum_of(page.words_);
+  return page;
+}
+
+void Lut::unpack(const PackedPage& page, std::int64_t first_token, const View& out) {
+  check_matrix(out, -1, page.dim(), {"out"});
+  check_writable(out, {"out"});
+  check_tokens(first_token, out.shape[0], page.tokens());
+  if (out.size() == 0) return;
+  const std::int64_t dim = page.dim();
+  const std::int64_t room = std::min(kTaskTokens, out.shape[0]) * dim;
+  float* scratch = codec_->floats(room * codec_->team.workers());
+  codec_->team.run(
+      divide_up(out.shape[0], kTaskTokens), out.size(), [&](std::int64_t task, int worker) {
+        const std::int64_t first = first_token + task * kTaskTokens;
+        const std::int64_t count = std::min(kTaskTokens, out.shape[0] - task * kTaskTokens);
+        float* rows = scratch + worker * room;
+        for (std::int64_t group = 0; group < PageHeader::of(page).groups(); ++group) {
+          for_each_block(page, group, first, first + count,
+                         [&](const auto& coded, auto token, auto column) {
+                           codec_->pages.expand(coded, rows + (token - first) * dim + column, dim);
+                         });
+        }
+        codec_->memory.copy({rows, DType::f32, dim},
+                            lines_at(grid_of(out), {0, task * kTaskTokens, 0}), count, dim);
+      });
+}
+
+void Lut::scores(const PackedPage& keys, const ConstView& queries, const View& out) {
+  const std::int64_t tokens = keys.tokens();
+  const auto [in, sums] =
+      codec_->stage_product({"queries"}, queries, keys.dim(), out, tokens, tokens);
+  const std::int64_t count = queries.shape[0];
+  if (out.size() == 0) return;
+  codec_->team.run(divide_up(tokens, kTaskTokens), count * tokens * keys.dim() / 4,
+                   [&, left = in, right = sums](std::int64_t task, int) {
+                     const std::int64_t first = task * kTaskTokens;
+                     for (std::int64_t group = 0; group < PageHeader::of(keys).groups(); ++group) {
+                       for_each_block(keys, group, first, std::min(tokens, first + kTaskTokens),
+                                      [&](const auto& coded, auto token, auto column) {
+                                        codec_->pages.score(coded, {left + column, keys.dim(), 1},
+                                                            count, right + token, tokens);
+                                      });
+                     }
+                   });
+  codec_->memory.copy({sums, DType::f32, tokens}, lines_at(grid_of(out), {}), count, tokens);
+}
+
+void Lut::mix(const PackedPage& values, const ConstView& weights, const View& out) {
+  const PageHeader h = PageHeader::of(values);
+  // Each group has its own padded sums.
+  const std::int64_t width = round_up(std::min(h.group_size, h.dim), kPad);
+  const std::int64_t stride = h.groups() * width;
+  const auto [in, sums] = codec_->stage_product({"weights"}, weights, h.tokens, out, h.dim, stride);
+  const std::int64_t count = weights.shape[0];
+  if (out.size() == 0) return;
+  codec_->team.run(h.groups(), count * h.tokens * h.dim / 4,
+                   [&, left = in, right = sums](std::int64_t group, int) {
+                     for_each_block(values, group, 0, h.tokens,
+                                    [&](const auto& coded, auto token, auto) {
+                                      codec_->pages.mix(coded, {left + token, h.tokens, 1}, count,
+                                                        right + group * width, stride);
+                                    });
+                     const std::int64_t column = group * h.group_size;
+                     codec_->memory.copy({right + group * width, DType::f32, stride},
+                                         lines_at(grid_of(out), {0, 0, column}), count,
+                                         std::min<std::int64_t>(h.group_size, h.dim - column));
+                   });
+}
+
+std::array<float*, 2> Lut::Codec::stage_product(const Subject& subject, const ConstView& in,
+                                                std::int64_t depth, const View& out,
+                                                std::int64_t columns, std::int64_t stride) {
+  check_matrix(in, -1, depth, subject);
+  const std::int64_t count = in.shape[0];
+  check_matrix(out, count, columns, {"out"});
+  check_writable(out, {"out"});
+  check_finite(in, subject, team, memory);
+  if (out.size() == 0) return {};
+  float* copy = floats(in.size() + kPad + count * stride);
+  if (in.size() > 0)
+    memory.copy(lines_at(grid_of(in), {}), {copy, DType::f32, depth}, count, depth);
+  std::fill_n(copy + in.size(), kPad + count * stride, 0.0F);
+  return {copy, copy + in.size() + kPad};
+}
+
+}  // namespace spanstep
