@@ -138,6 +138,10 @@ SPANSTEP_API spanstep_status spanstep_optimizer_get_state(const spanstep_optimiz
                                                           int64_t param, spanstep_state* state,
                                                           int64_t* step_count);
 
+/* For continuing a run whose state is the host's. */
+SPANSTEP_API spanstep_status spanstep_optimizer_set_step_count(spanstep_optimizer* optimizer,
+                                                               int64_t param, int64_t steps);
+
 /* Kept until it is set again. With NULL the parameter stands still. */
 SPANSTEP_API spanstep_status spanstep_optimizer_set_grad(spanstep_optimizer* optimizer,
                                                          int64_t param, const spanstep_view* grad);

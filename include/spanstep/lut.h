@@ -116,7 +116,8 @@ class SPANSTEP_API Lut {
  private:
   struct Codec;
 
-  LutLayout check_input(const ConstView& values, std::span<const float> codebooks) const;
+  LutLayout check_input(const ConstView& values, std::span<const std::uint8_t> codes,
+                        std::span<const float> codebooks) const;
 
   std::unique_ptr<Codec> codec_;
 };

@@ -113,7 +113,8 @@ class SPANSTEP_API Optimizer {
               const Gradient& gradient = {});
   ParamId add(RecipeGroups groups, std::string_view name, const View& weights,
               const Gradient& gradient = {}, Role role = Role::by_shape);
-  /// The same with state in the host's memory, which is taken as it is: zero it for a new run.
+  /// The same with state in the host's memory, which is taken as it is: zero it for a new run, or
+  /// follow with `set_step_count` to continue one.
   ParamId add(GroupId group, std::string_view name, const View& weights, const Gradient& gradient,
               const State& state);
 
@@ -127,6 +128,8 @@ class SPANSTEP_API Optimizer {
   void set_output(ParamId param, const View& output);
   /// Changes a group's options. The kind of rule and the shapes of its state must stay.
   void set_rule(GroupId group, const Rule& rule);
+  /// The number of steps that the state has been through.
+  void set_step_count(ParamId param, std::int64_t steps);
   void set_options(const OptimizerOptions& options);
 
   /// Steps every parameter that has a gradient. Only the first step allocates.
@@ -135,9 +138,14 @@ class SPANSTEP_API Optimizer {
   /// Calls `closure`, which fills the gradients, then steps, and returns the closure's loss.
   template <std::invocable Closure>
   auto step(Closure&& closure, const StepOptions& options = {}) {
-    auto loss = std::forward<Closure>(closure)();
-    step(options);
-    return loss;
+    if constexpr (std::is_void_v<std::invoke_result_t<Closure>>) {
+      std::forward<Closure>(closure)();
+      step(options);
+    } else {
+      auto loss = std::forward<Closure>(closure)();
+      step(options);
+      return loss;
+    }
   }
 
   /// Steps one parameter, as soon as its gradient is ready. The guard sees that gradient alone.

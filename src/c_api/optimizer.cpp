@@ -138,6 +138,11 @@ spanstep_status spanstep_optimizer_get_state(const spanstep_optimizer* optimizer
   });
 }
 
+spanstep_status spanstep_optimizer_set_step_count(spanstep_optimizer* optimizer, int64_t param,
+                                                  int64_t steps) {
+  return with(optimizer, [&](Optimizer& o) { o.set_step_count(ParamId(param), steps); });
+}
+
 spanstep_status spanstep_optimizer_set_grad(spanstep_optimizer* optimizer, int64_t param,
                                             const spanstep_view* grad) {
   return with(optimizer,

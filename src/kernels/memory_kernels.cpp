@@ -105,19 +105,21 @@ void copy(const Lines& from, const Lines& to, std::int64_t lines, std::int64_t l
   }
 }
 
-/// Reads each value once. Four sums hide the latency of the additions.
+/// Reads each value once. The four quarters of a line are summed side by side, which hides the
+/// latency of the additions and keeps more reads in flight than one stream does.
 double sum_squares(const Lines& source, std::int64_t lines, std::int64_t length) {
   constexpr std::int64_t kSums = 4;
   const Lines values = source;
   const std::int64_t bytes = size_of(values.dtype);
   const std::int64_t unrolled = values.step == 1 ? length - length % (kSums * kLanes) : 0;
+  const std::int64_t quarter = unrolled / kSums;
   Wide sums[kSums];
   for (std::int64_t line = 0; line < lines; ++line) {
     const char* start = address(values, line, 0);
-    for (std::int64_t i = 0; i < unrolled; i += kSums * kLanes) {
+    for (std::int64_t i = 0; i < quarter; i += kLanes) {
 #pragma GCC unroll 4
       for (std::int64_t k = 0; k < kSums; ++k) {
-        sums[k].add_square(Wide(load_as(values.dtype, start + (i + k * kLanes) * bytes)));
+        sums[k].add_square(Wide(load_as(values.dtype, start + (i + k * quarter) * bytes)));
       }
     }
     for (std::int64_t i = unrolled; i < length; i += kLanes) {

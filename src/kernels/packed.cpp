@@ -8,7 +8,7 @@
 namespace spanstep::kernels::SPANSTEP_ISA {
 namespace {
 
-constexpr std::int64_t kWindowRows = 32;
+constexpr std::int64_t kWindowRows = 64;
 constexpr std::int64_t kWindowColumns = 128;
 
 SPANSTEP_INLINE std::int64_t row_bytes(std::int64_t length, int bits) {
@@ -59,7 +59,7 @@ class NibbleTable {
 
   SPANSTEP_INLINE explicit NibbleTable(const std::uint16_t* levels) {
     alignas(16) std::uint8_t planes[2][16] = {};
-    for (int i = 0; levels != nullptr && i < 16; ++i) {
+    for (int i = 0; i < 16; ++i) {
       planes[0][i] = static_cast<std::uint8_t>(levels[i]);
       planes[1][i] = static_cast<std::uint8_t>(levels[i] >> 8);
     }
@@ -67,46 +67,42 @@ class NibbleTable {
     high_ = hn::LoadDup128(Bytes(), planes[1]);
   }
 
-  SPANSTEP_INLINE void expand(const std::uint8_t* from, float* out) const {
+  /// `kCodes` codes, to f16.
+  SPANSTEP_INLINE void expand(const std::uint8_t* from, std::uint16_t* out) const {
     const Bytes bytes;
     const hn::ScalableTag<std::uint16_t> pairs;
     const auto wide = hn::PromoteTo(pairs, hn::LoadU(hn::Half<Bytes>(), from));
     const auto codes =
         hn::BitCast(bytes, hn::And(hn::Or(wide, hn::ShiftLeft<4>(wide)), hn::Set(pairs, 0x0F0F)));
-    const auto widen = [&](auto plane) SPANSTEP_LAMBDA {
-      const hn::Half<Bytes> half;
-      const auto lows = hn::PromoteTo(pairs, plane(half, hn::TableLookupBytes(low_, codes)));
-      const auto highs = hn::PromoteTo(pairs, plane(half, hn::TableLookupBytes(high_, codes)));
-      return hn::Or(lows, hn::ShiftLeft<8>(highs));
-    };
-    std::uint16_t halves[kCodes];
-    if constexpr (kLanes <= 8) {
-      // Interleaving works within 128 bits, so with 256 the middle two vectors change places.
-      const auto lows = hn::TableLookupBytes(low_, codes);
-      const auto highs = hn::TableLookupBytes(high_, codes);
-      hn::StoreU(hn::BitCast(pairs, hn::InterleaveLower(bytes, lows, highs)), pairs, halves);
-      hn::StoreU(hn::BitCast(pairs, hn::InterleaveUpper(bytes, lows, highs)), pairs,
-                 halves + kCodes / 2);
-    } else {
-      hn::StoreU(widen([](auto half, auto v) { return hn::LowerHalf(half, v); }), pairs, halves);
-      hn::StoreU(widen([](auto half, auto v) { return hn::UpperHalf(half, v); }), pairs,
-                 halves + kCodes / 2);
-    }
-#pragma GCC unroll 4
-    for (int k = 0; k < 4; ++k) {
-      const int place = kLanes == 8 && (k == 1 || k == 2) ? 3 - k : k;
-      store(load_f16(halves + k * kLanes), out + place * kLanes);
-    }
+    const auto lows = hn::TableLookupBytes(low_, codes);
+    const auto highs = hn::TableLookupBytes(high_, codes);
+    // Interleaving works within each 128 bits, so the two results take turns.
+    store_blocks(pairs, hn::BitCast(pairs, hn::InterleaveLower(bytes, lows, highs)), out);
+    store_blocks(pairs, hn::BitCast(pairs, hn::InterleaveUpper(bytes, lows, highs)), out + 8);
   }
 
  private:
+  /// Leaves 128 bits free after each 128.
+  template <class Tag, class Vector>
+  SPANSTEP_INLINE static void store_blocks(Tag tag, Vector halves, std::uint16_t* out) {
+    if constexpr (hn::MaxLanes(Tag()) == 8) {
+      hn::StoreU(halves, tag, out);
+    } else {
+      const hn::Half<Tag> half;
+      store_blocks(half, hn::LowerHalf(half, halves), out);
+      store_blocks(half, hn::UpperHalf(half, halves), out + hn::MaxLanes(Tag()));
+    }
+  }
+
   hn::Vec<Bytes> low_;
   hn::Vec<Bytes> high_;
 };
 #endif
 
+/// `Value` is float, or the bits of an f16.
+template <class Value>
 struct Window {
-  const float* values;
+  const Value* values;
   std::int64_t stride;
   std::int64_t row;  ///< Of its first value, within the whole.
   std::int64_t column;
@@ -114,62 +110,73 @@ struct Window {
   std::int64_t columns;
 };
 
-template <class Body>
-SPANSTEP_INLINE void for_each_window(const Coded coded, Body body) {
-  alignas(64) float buffer[kWindowRows * kWindowColumns];
-  const TableSize size = table_size(1 << coded.bits);
-  float small[2 * kLanes] = {};
-  if (coded.bits > 0 && size != TableSize::many)
-    std::memcpy(small, coded.levels, sizeof(float) << coded.bits);
-  const std::int64_t bytes = row_bytes(coded.length, coded.bits);
-#if SPANSTEP_NATIVE_F16
-  const std::uint16_t* nibble_levels = coded.bits == 4 ? coded.half_levels : nullptr;
-  const NibbleTable nibbles(nibble_levels);
-#endif
+SPANSTEP_INLINE V load_value(const float* from) { return load(from); }
+[[maybe_unused]] SPANSTEP_INLINE V load_value(const std::uint16_t* from) { return load_f16(from); }
+
+/// Calls `fill(codes, column, count, out)` for each row of a window, and then `body(window)`.
+template <class Value, class Fill, class Body>
+SPANSTEP_INLINE void slide(const Coded coded, Fill fill, Body body) {
+  alignas(64) Value buffer[kWindowRows * kWindowColumns];
   for (std::int64_t row = 0; row < coded.rows; row += kWindowRows) {
     for (std::int64_t column = 0; column < coded.length; column += kWindowColumns) {
-      Window window = {buffer,
-                       kWindowColumns,
-                       row,
-                       column,
-                       least(kWindowRows, coded.rows - row),
-                       least(kWindowColumns, coded.length - column)};
-      if (coded.bits == 0) {
-        window.values = static_cast<const float*>(coded.data) + row * coded.stride + column;
-        window.stride = coded.stride;
-      }
-      for (std::int64_t r = 0; coded.bits > 0 && r < window.rows; ++r) {
-        const auto* codes =
-            static_cast<const std::uint8_t*>(coded.data) + 4 * (row + r) * coded.stride;
+      const Window<Value> w = {buffer,
+                               kWindowColumns,
+                               row,
+                               column,
+                               least(kWindowRows, coded.rows - row),
+                               least(kWindowColumns, coded.length - column)};
+      const auto* codes = static_cast<const std::uint8_t*>(coded.data) + 4 * row * coded.stride;
+      for (std::int64_t r = 0; r < w.rows; ++r, codes += 4 * coded.stride) {
         prefetch(codes + 4 * kWindowRows * coded.stride);
-        float* out = buffer + r * kWindowColumns;
-        std::int64_t i = 0;
-#if SPANSTEP_NATIVE_F16
-        for (; nibble_levels != nullptr && i + NibbleTable::kCodes <= window.columns;
-             i += NibbleTable::kCodes) {
-          nibbles.expand(codes + (column + i) / 2, out + i);
-        }
-#endif
-        if (i == window.columns) continue;
-        if (size == TableSize::many) {
-          expand_any<TableSize::many>(codes, bytes, coded.bits, coded.levels, column + i,
-                                      window.columns - i, out + i);
-        } else if (size == TableSize::two) {
-          expand_any<TableSize::two>(codes, bytes, coded.bits, small, column + i,
-                                     window.columns - i, out + i);
-        } else {
-          expand_any<TableSize::one>(codes, bytes, coded.bits, small, column + i,
-                                     window.columns - i, out + i);
-        }
+        fill(codes, column, w.columns, buffer + r * kWindowColumns);
       }
-      body(window);
+      body(w);
     }
   }
 }
 
+template <class Body>
+SPANSTEP_INLINE void for_each_window(const Coded& coded, Body body) {
+  if (coded.bits == 0) {
+    return body(Window<float>{static_cast<const float*>(coded.data), coded.stride, 0, 0, coded.rows,
+                              coded.length});
+  }
+  const std::int64_t bytes = row_bytes(coded.length, coded.bits);
+#if SPANSTEP_NATIVE_F16
+  if (coded.bits == 4 && coded.half_levels != nullptr) {
+    const NibbleTable table(coded.half_levels);
+    constexpr std::int64_t kCodes = NibbleTable::kCodes;
+    const auto fill = [&](const std::uint8_t* codes, std::int64_t column, std::int64_t count,
+                          std::uint16_t* out) SPANSTEP_LAMBDA {
+      std::int64_t i = 0;
+      for (; i + kCodes <= count; i += kCodes) table.expand(codes + (column + i) / 2, out + i);
+      if (i == count) return;
+      std::uint8_t rest[kCodes] = {};
+      copy_short(rest, codes + (column + i) / 2, bytes - (column + i) / 2);
+      table.expand(rest, out + i);
+    };
+    return slide<std::uint16_t>(coded, fill, body);
+  }
+#endif
+  const TableSize size = table_size(1 << coded.bits);
+  float small[2 * kLanes] = {};
+  if (size != TableSize::many) std::memcpy(small, coded.levels, sizeof(float) << coded.bits);
+  const auto fill = [&](const std::uint8_t* codes, std::int64_t column, std::int64_t count,
+                        float* out) SPANSTEP_LAMBDA {
+    if (size == TableSize::many) {
+      expand_any<TableSize::many>(codes, bytes, coded.bits, coded.levels, column, count, out);
+    } else if (size == TableSize::two) {
+      expand_any<TableSize::two>(codes, bytes, coded.bits, small, column, count, out);
+    } else {
+      expand_any<TableSize::one>(codes, bytes, coded.bits, small, column, count, out);
+    }
+  };
+  slide<float>(coded, fill, body);
+}
+
 /// `kCount` outputs by `kVectors` vectors, with their sums in registers.
-template <int kCount, int kVectors>
-SPANSTEP_INLINE void mix_tile(const float* values, std::int64_t stride, std::int64_t rows,
+template <int kCount, int kVectors, class Value>
+SPANSTEP_INLINE void mix_tile(const Value* values, std::int64_t stride, std::int64_t rows,
                               Factors weights, float* out, std::int64_t out_stride) {
   V sums[kCount][kVectors];
   const auto each_sum = [&](auto action) SPANSTEP_LAMBDA {
@@ -183,7 +190,7 @@ SPANSTEP_INLINE void mix_tile(const float* values, std::int64_t stride, std::int
                SPANSTEP_LAMBDA { sum = load(out + n * out_stride + j); });
   for (; rows > 0; --rows, values += stride, weights.data += weights.column_stride) {
     each_sum([&](V& sum, int n, std::int64_t j) SPANSTEP_LAMBDA {
-      sum = hn::MulAdd(splat(weights.data[n * weights.row_stride]), load(values + j), sum);
+      sum = hn::MulAdd(splat(weights.data[n * weights.row_stride]), load_value(values + j), sum);
     });
   }
   each_sum([&](V& sum, int n, std::int64_t j)
@@ -191,17 +198,13 @@ SPANSTEP_INLINE void mix_tile(const float* values, std::int64_t stride, std::int
 }
 
 /// Eight or so sums at a time hide the latency of their additions.
-template <int kCount>
-[[gnu::noinline]] void mix_window(const Window w, const Factors weights, float* out,
+template <int kCount, class Value>
+[[gnu::noinline]] void mix_window(const Window<Value> w, const Factors weights, float* out,
                                   std::int64_t out_stride) {
-  constexpr int kWide = kCount == 1 ? 8 : (kCount == 4 ? 2 : 4);
+  constexpr int kWide = kCount > 2 ? 2 : 8 / kCount;
   std::int64_t i = 0;
   for (; i + kWide * kLanes <= w.columns; i += kWide * kLanes) {
-    mix_tile<kCount, kCount == 3 ? 2 : kWide>(w.values + i, w.stride, w.rows, weights, out + i,
-                                              out_stride);
-    if (kCount == 3)
-      mix_tile<3, 2>(w.values + i + 2 * kLanes, w.stride, w.rows, weights, out + i + 2 * kLanes,
-                     out_stride);
+    mix_tile<kCount, kWide>(w.values + i, w.stride, w.rows, weights, out + i, out_stride);
   }
   for (; i < w.columns; i += kLanes)
     mix_tile<kCount, 1>(w.values + i, w.stride, w.rows, weights, out + i, out_stride);
@@ -224,41 +227,47 @@ void pack(const std::uint8_t* codes, std::int64_t count, int bits, std::uint32_t
 }
 
 void expand(const Coded& coded, float* out, std::int64_t out_stride) {
-  for_each_window(coded, [&](const Window& w) SPANSTEP_LAMBDA {
+  for_each_window(coded, [&](const auto& w) SPANSTEP_LAMBDA {
     for (std::int64_t r = 0; r < w.rows; ++r) {
-      std::memcpy(out + (w.row + r) * out_stride + w.column, w.values + r * w.stride,
-                  w.columns * sizeof(float));
+      float* to = out + (w.row + r) * out_stride + w.column;
+      for (std::int64_t i = 0; i < w.columns; i += kLanes) {
+        const V x = load_value(w.values + r * w.stride + i);
+        i + kLanes <= w.columns ? store(x, to + i)
+                                : store_first(DType::f32, x, to + i, w.columns - i);
+      }
     }
   });
 }
 
 void mix(const Coded& coded, const Factors& weights, std::int64_t count, float* out,
          std::int64_t out_stride) {
-  constexpr decltype(&mix_window<1>) kByCount[] = {mix_window<1>, mix_window<2>, mix_window<3>,
-                                                   mix_window<4>};
-  for_each_window(coded, [&](const Window& w) SPANSTEP_LAMBDA {
+  for_each_window(coded, [&](const auto& w) SPANSTEP_LAMBDA {
     for (std::int64_t n = 0; n < count; n += 4) {
       const Factors part = {weights.data + n * weights.row_stride + w.row * weights.column_stride,
                             weights.row_stride, weights.column_stride};
-      kByCount[least<std::int64_t>(4, count - n) - 1](w, part, out + n * out_stride + w.column,
-                                                      out_stride);
+      float* to = out + n * out_stride + w.column;
+      if (count - n >= 4) mix_window<4>(w, part, to, out_stride);
+      if (count - n == 3) mix_window<3>(w, part, to, out_stride);
+      if (count - n == 2) mix_window<2>(w, part, to, out_stride);
+      if (count - n == 1) mix_window<1>(w, part, to, out_stride);
     }
   });
 }
 
 void score(const Coded& coded, const Factors& queries, std::int64_t count, float* out,
            std::int64_t out_stride) {
-  for_each_window(coded, [&](const Window& w) SPANSTEP_LAMBDA {
+  for_each_window(coded, [&](const auto& w) SPANSTEP_LAMBDA {
     const std::int64_t whole = w.columns - w.columns % kLanes;
     for (std::int64_t n = 0; n < count; ++n) {
       const float* query = queries.data + n * queries.row_stride + w.column;
       for (std::int64_t r = 0; r < w.rows; ++r) {
-        const float* row = w.values + r * w.stride;
+        const auto* row = w.values + r * w.stride;
         V sum = hn::Zero(kF);
         if (whole < w.columns)
-          sum = first_lanes(hn::Mul(load(query + whole), load(row + whole)), w.columns - whole);
+          sum =
+              first_lanes(hn::Mul(load(query + whole), load_value(row + whole)), w.columns - whole);
         for (std::int64_t i = 0; i < whole; i += kLanes)
-          sum = hn::MulAdd(load(query + i), load(row + i), sum);
+          sum = hn::MulAdd(load(query + i), load_value(row + i), sum);
         out[n * out_stride + w.row + r] += hn::GetLane(hn::SumOfLanes(kF, sum));
       }
     }

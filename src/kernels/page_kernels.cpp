@@ -107,7 +107,7 @@ float soften(float* scores, std::int64_t count, float* top) {
 
 }  // namespace
 
-const PageKernels kPageKernels = {pack,        expand,        mix,         score, rotate,
-                                  adjust_rows, scale_columns, column_dots, soften};
+const PageKernels kPageKernels = {kLanes, pack,        expand,        mix,         score,
+                                  rotate, adjust_rows, scale_columns, column_dots, soften};
 
 }  // namespace spanstep::kernels::SPANSTEP_ISA

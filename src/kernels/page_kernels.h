@@ -30,6 +30,9 @@ struct Factors {
 };
 
 struct PageKernels {
+  /// A divisor of `kPad`. The `width` below need only be a multiple of this.
+  std::int64_t lanes;
+
   /// Fills whole words; bits past the last code are zero.
   void (*pack)(const std::uint8_t* codes, std::int64_t count, int bits, std::uint32_t* words);
   void (*expand)(const Coded& coded, float* out, std::int64_t out_stride);

@@ -68,8 +68,10 @@ void adam_cm(const Block& block, const Coefficients& c) {
       const V eps = splat(at.c.eps);
       const V below = at.c.round_bf16 ? round_bf16(hn::Add(round_bf16(root), round_bf16(eps)))
                                       : hn::Add(root, eps);
-      at.set_result(
-          hn::Add(at.decayed(at.weights()), ratio(hn::Mul(sums.first, splat(at.c.step)), below)));
+      // The decay joins the step: at this rule's small rates, 1 - lr * weight_decay rounds to 1.
+      const V w = at.weights();
+      const V step = ratio(hn::Mul(sums.first, splat(at.c.step)), below);
+      at.set_result(hn::Add(at.undecayed(w), hn::MulAdd(w, splat(at.c.weight_loss), step)));
     });
     slots.first = firsts + block.first.stride;
     slots.second = seconds + block.first.stride;

@@ -43,17 +43,21 @@ void Lut::Codec::quantize(const ConstView& values, Task wanted, std::uint8_t* co
     fail("lut: a codebook would cover ", most,
          " values, but the limit is 2^30; raise segment_count");
   }
-  if (options.fit == Fit::optimal && most * shape.levels > kMaxOptimalCells) {
+  const bool is_optimal = options.fit == Fit::optimal && wanted != Task::encode;
+  const std::int64_t optimal_levels = is_optimal ? shape.levels : 0;
+  if (most * optimal_levels > kMaxOptimalCells) {
     fail("lut: fit optimal would have ", most, " values times ", shape.levels,
          " levels, but the limit is 2^28; raise segment_count");
   }
   Carver counter;
-  const FitScratch counted(counter, most, options);
-  scratch.reserve(counter.bytes() * team.workers(), {"scratch"});
+  const FitScratch counted(counter, most, optimal_levels);
 
   const Grid grid = grid_of(values);
   const std::int64_t books = shape.pages * shape.groups * shape.segments;
   const std::int64_t batch = divide_up(4096, most + shape.levels);
+  const std::int64_t tasks = divide_up(books, batch);
+  const bool room_per_task = tasks < team.workers();
+  scratch.reserve(counter.bytes() * (room_per_task ? tasks : team.workers()), {"scratch"});
   const auto fit = [&](std::int64_t book, const FitScratch& arrays) {
     const std::int64_t segment = book % shape.segments;
     const std::int64_t group = book / shape.segments % shape.groups;
@@ -79,9 +83,9 @@ void Lut::Codec::quantize(const ConstView& values, Task wanted, std::uint8_t* co
       std::fill(out + pitch, out + width, 0);
     }
   };
-  team.run(divide_up(books, batch), 8 * shape.code_count(), [&](std::int64_t task, int worker) {
-    Carver carver(scratch.span().data() + worker * counter.bytes());
-    const FitScratch arrays(carver, most, options);
+  team.run(tasks, 8 * shape.code_count(), [&](std::int64_t task, int worker) {
+    Carver carver(scratch.span().data() + (room_per_task ? task : worker) * counter.bytes());
+    const FitScratch arrays(carver, most, optimal_levels);
     for (std::int64_t book = task * batch; book < std::min(books, (task + 1) * batch); ++book) {
       fit(book, arrays);
     }

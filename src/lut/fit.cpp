@@ -17,7 +17,7 @@ T* take_with_margins(Carver& carver, std::int64_t count) {
 
 }  // namespace
 
-FitScratch::FitScratch(Carver& carver, std::int64_t count, const LutOptions& options)
+FitScratch::FitScratch(Carver& carver, std::int64_t count, std::int64_t optimal_levels)
     : values(take_with_margins<float>(carver, count)),
       codes(take_with_margins<std::uint8_t>(carver, count)),
       sorted(take_with_margins<float>(carver, count)),
@@ -25,7 +25,7 @@ FitScratch::FitScratch(Carver& carver, std::int64_t count, const LutOptions& opt
       sort{take_with_margins<float>(carver, count), take_with_margins<std::uint32_t>(carver, count),
            take_with_margins<std::uint32_t>(carver, count),
            take_with_margins<std::uint32_t>(carver, count)},
-      optimal(carver, options.fit == Fit::optimal ? count : 0, 1 << options.bits) {}
+      optimal(carver, optimal_levels > 0 ? count : 0, optimal_levels) {}
 
 void fit_levels(const LutOptions& options, const kernels::LutKernels& kernels,
                 const FitScratch& scratch, std::int64_t count, float* levels, bool encodes) {

@@ -15,7 +15,7 @@ inline constexpr std::int64_t kMaxOptimalCells = std::int64_t{1} << 28;
 
 /// A worker's arrays for fits of up to `count` values.
 struct FitScratch {
-  FitScratch(Carver& carver, std::int64_t count, const LutOptions& options = {});
+  FitScratch(Carver& carver, std::int64_t count, std::int64_t optimal_levels = 0);
 
   float* values;  ///< The caller's input.
   std::uint8_t* codes;

@@ -16,8 +16,10 @@ class Partitioner {
  public:
   Partitioner(std::span<const float> sorted, const OptimalScratch& scratch)
       : sorted_(sorted), s_(scratch) {
-    // Outward from the median, so that neither an offset nor an outlier swallows digits.
-    const std::size_t middle = sorted.size() / 2;
+    // Outward from the value nearest zero, so that neither an offset nor an outlier swallows
+    // digits.
+    const std::size_t middle =
+        std::ranges::min_element(sorted, {}, [](float x) { return std::abs(x); }) - sorted.begin();
     const double center = sorted[middle];
     s_.sums[middle] = s_.squares[middle] = 0;
     for (std::size_t i = middle; i < sorted.size(); ++i) link(i, i + 1, sorted[i] - center, 1);

@@ -29,6 +29,17 @@ void check_buffer(std::span<T> buffer, std::int64_t needed, std::string_view nam
   if (buffer.data() == nullptr && needed > 0) fail(name, ": data is a null pointer");
 }
 
+void check_apart(std::span<const std::uint8_t> codes, const ConstView& floats,
+                 std::span<const float> codebooks) {
+  const auto start = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(codes.data()));
+  const AddressRange range = {start, start + std::ssize(codes)};
+  if (!codes.empty() &&
+      (range.meets(address_range(floats)) || range.meets(address_range(codebooks)))) {
+    fail("codes: they share memory with the values or the codebooks");
+  }
+  if (overlaps(floats, codebooks)) fail("codebooks: they share memory with the values");
+}
+
 /// Checks `count` codes from `first` on.
 void check_codes(const kernels::LutKernels& kernels, const std::uint8_t* codes, std::int64_t first,
                  std::int64_t count, std::int64_t levels) {
@@ -72,11 +83,12 @@ LutLayout Lut::layout(const ConstView& values) const {
   return codec_->layout(extent_of(values));
 }
 
-LutLayout Lut::check_input(const ConstView& values, std::span<const float> codebooks) const {
+LutLayout Lut::check_input(const ConstView& values, std::span<const std::uint8_t> codes,
+                           std::span<const float> codebooks) const {
   const LutLayout shape = layout(values);
   check_readable(values, {"values"});
   check_buffer(codebooks, shape.level_count(), "codebooks");
-  if (overlaps(values, codebooks)) fail("codebooks: they share memory with the values");
+  check_apart(codes, values, codebooks);
   check_finite(values, {"values"}, codec_->team, codec_->memory);
   return shape;
 }
@@ -84,22 +96,24 @@ LutLayout Lut::check_input(const ConstView& values, std::span<const float> codeb
 void Lut::quantize(const ConstView& values, std::span<std::uint8_t> codes,
                    std::span<float> codebooks) {
   check_buffer(codes, layout(values).code_count(), "codes");
-  check_input(values, codebooks);
+  check_input(values, codes, codebooks);
   codec_->quantize(values, Codec::Task::both, codes.data(), codebooks.data());
 }
 
 void Lut::fit(const ConstView& values, std::span<float> codebooks) {
-  check_input(values, codebooks);
+  check_input(values, {}, codebooks);
   codec_->quantize(values, Codec::Task::fit, nullptr, codebooks.data());
 }
 
 void Lut::encode(const ConstView& values, std::span<const float> codebooks,
                  std::span<std::uint8_t> codes) {
-  const LutLayout shape = check_input(values, codebooks);
+  const LutLayout shape = check_input(values, codes, codebooks);
   check_buffer(codes, shape.code_count(), "codes");
   check_finite(codebooks, {"codebooks"}, codec_->team, codec_->memory);
   for (std::int64_t i = 1; i < std::ssize(codebooks); ++i) {
-    if ((i & (shape.levels - 1)) != 0 && codebooks[i] < codebooks[i - 1]) {
+    // Subnormal numbers count as zero.
+    if ((i & (shape.levels - 1)) != 0 &&
+        codebooks[i] < codebooks[i - 1] - 2 * std::numeric_limits<float>::min()) {
       fail("codebooks: entry ", i, " is below the one before it, but levels must ascend");
     }
   }
@@ -108,9 +122,10 @@ void Lut::encode(const ConstView& values, std::span<const float> codebooks,
 
 LutReport Lut::measure(const ConstView& values, std::span<const std::uint8_t> codes,
                        std::span<const float> codebooks) {
-  const LutLayout shape = check_input(values, codebooks);
+  const LutLayout shape = check_input(values, codes, codebooks);
   check_buffer(codes, shape.code_count(), "codes");
   if (values.size() == 0) return {};
+  check_finite(codebooks, {"codebooks"}, codec_->team, codec_->memory);
   check_codes(codec_->kernels, codes.data(), 0, shape.code_count(), shape.levels);
   const std::int64_t dim = extent_of(values)[2];
   const std::int64_t row = shape.groups * shape.group_size;
@@ -154,6 +169,8 @@ void Lut::dequantize_range(std::span<const std::uint8_t> codes, std::span<const 
   check_buffer(codes, shape.code_count(), "codes");
   check_buffer(codebooks, shape.level_count(), "codebooks");
   if (volume(extent) == 0) return;
+  check_apart(codes, out, codebooks);
+  check_finite(codebooks, {"codebooks"}, codec_->team, codec_->memory);
   const std::int64_t row = shape.groups * shape.group_size;
   for (std::int64_t page = 0; page < shape.pages; ++page) {
     check_codes(codec_->kernels, codes.data(), (page * page_tokens + first_token) * row,
@@ -179,6 +196,8 @@ void Lut::decode_group(std::span<const std::uint8_t> codes, std::span<const floa
     fail("codebooks: there are ", books, ", but an output of ", shape_text(out), " takes 1 ",
          out.rank == 1 ? "or " : "to ", out.shape[0]);
   }
+  check_apart(codes, out, codebooks);
+  check_finite(codebooks, {"codebooks"}, codec_->team, codec_->memory);
   check_codes(codec_->kernels, codes.data(), 0, out.size(), levels);
   // A codebook per element is a segment per token, with tokens of one value.
   const View page = out.rank == 1 && books > 1

@@ -46,14 +46,18 @@ PackedPage Lut::pack(const ConstView& values) {
                        .segments = narrow(shape.segments)};
   PackedPage page;
   page.words_.resize(header.words());
+  float largest = 0;
+  for (const float level : codebooks) largest = std::max(largest, std::abs(level));
+  if (header.level_type() == DType::f16 &&
+      (largest > 65504 || (largest > 0 && largest < 0x1p-14F))) {
+    fail("values: the largest level is ", largest,
+         ", outside f16's 6.1e-05 to 65504; set codebook_dtype to f32");
+  }
   // Codes are assigned to the levels as they are stored.
   const kernels::Lines stored = {page.words_.data() + PageHeader::kWords, header.level_type()};
   if (!codebooks.empty()) {
     codec_->memory.copy({codebooks.data()}, stored, 1, shape.level_count());
     codec_->memory.copy(stored, {codebooks.data()}, 1, shape.level_count());
-  }
-  if (!std::ranges::all_of(codebooks, [](float level) { return std::isfinite(level); })) {
-    fail("values: a level is past 65504, the limit of f16; set codebook_dtype to f32");
   }
   codec_->quantize(values, Codec::Task::encode, codes.data(), codebooks.data());
   for (std::int64_t run = 0; run < shape.tokens * shape.groups; ++run) {

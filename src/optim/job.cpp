@@ -47,7 +47,7 @@ Extents join_grids(Job& job) {
 
 }  // namespace
 
-void check_binding(const Binding& binding, std::string_view name) {
+void check_binding(const Binding& binding, const State& state, std::string_view name) {
   if (!is_none(binding.gradient)) {
     check_readable(binding.gradient, {"gradient", name});
     check_beside_weights(binding.gradient, binding.weights, {"gradient", name});
@@ -61,6 +61,9 @@ void check_binding(const Binding& binding, std::string_view name) {
       fail(subject, ": it shares memory with the gradient without being the same view");
     }
   }
+  check_apart(binding.weights, state, {"weights", name}, name);
+  check_apart(binding.gradient, state, {"gradient", name}, name);
+  check_apart(binding.output, state, {"output", name}, name);
 }
 
 Extents piece_of(const Iteration& iteration, const Extents& extent) {

@@ -27,8 +27,9 @@ struct Binding {
   View output = {};
 };
 
-/// Throws unless the gradient and the output, where there are any, suit the weights.
-void check_binding(const Binding& binding, std::string_view name);
+/// Throws unless the gradient and the output, where there are any, suit the weights, and the
+/// state lies apart from all three.
+void check_binding(const Binding& binding, const State& state, std::string_view name);
 
 struct Job {
   Job() = default;

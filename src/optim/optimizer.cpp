@@ -81,6 +81,11 @@ void Optimizer::set_rule(GroupId group, const Rule& rule) {
   registry_->adopt_rule(group, registry_->groups[registry_->index_of(group)].spare = rule);
 }
 
+void Optimizer::set_step_count(ParamId param, std::int64_t steps) {
+  check("optimizer", {{"the step count", &steps, between(0, 0x1p62)}});
+  registry_->jobs[registry_->index_of(param)].step = steps;
+}
+
 void Optimizer::set_options(const OptimizerOptions& options) { registry_->configure(options); }
 
 StepReport Optimizer::step(const StepOptions& options) {
@@ -107,6 +112,7 @@ void Optimizer::zero_grad() {
       fail("zero_grad: the ", Subject{"gradient", param.name}, " was bound as const");
     }
   }
+  registry_->check_claims();
   zero_gradients(registry_->assemble({}), registry_->jobs);
 }
 

@@ -61,7 +61,6 @@ ParamId Registry::add(GroupId group_id, std::string_view name, const View& weigh
                      gradient.writable,
                      State(group.rule, weights, group.precision),
                      {}};
-  check_binding(param.binding, name);
   const AddressRange range = address_range(weights);
   for (const Claim& claim : claims) {
     if (!weights_moved && claim.range.meets(range) &&
@@ -72,10 +71,17 @@ ParamId Registry::add(GroupId group_id, std::string_view name, const View& weigh
   if (host_state != nullptr) {
     check_state(*host_state, param.state, weights, name);
     param.state = *host_state;
+    for (const Parameter& other : params) {
+      for (const StateTensor& tensor : param.state.tensors()) {
+        if (other.memory.span().empty())
+          check_apart(tensor.view, other.state, {tensor.name, name}, other.name);
+      }
+    }
   } else {
     param.memory = Buffer(param.state.bytes(), {"state", name});
     param.state.place(param.memory.span());
   }
+  check_binding(param.binding, param.state, name);
 
   const std::size_t index = params.size();
   make_room(jobs);
@@ -123,13 +129,13 @@ void Registry::adopt_rule(GroupId group, Rule& rule) {
 }
 
 void Registry::check_whole() const {
-  if (damaged)
+  if (damaged_count > 0)
     fail_as(ErrorCode::io,
             "a file failed while it was being loaded, and the state is incomplete; load again");
 }
 
 void Registry::rebind(std::size_t param, const Binding& binding) {
-  check_binding(binding, params[param].name);
+  check_binding(binding, params[param].state, params[param].name);
   params[param].binding = binding;
   rebuild_job(param);
 }
@@ -153,9 +159,10 @@ ScratchNeeds Registry::count_needs() const {
 // Not when weights are rebound, but at the next step: until all have moved, one parameter's new
 // memory may well be another's old.
 void Registry::check_claims() {
+  if (!weights_moved) return;
   for (Claim& claim : claims) {
     const Parameter& param = params[claim.param];
-    check_binding(param.binding, param.name);
+    check_binding(param.binding, param.state, param.name);
     claim.range = address_range(param.binding.weights);
   }
   std::ranges::sort(claims, {}, [](const Claim& claim) { return claim.range.begin; });
@@ -210,7 +217,7 @@ void Registry::record_stats(const Crew& crew, std::span<const Job> some, double 
 
 StepReport Registry::step(std::span<Job> some, const StepOptions& step) {
   check_whole();
-  if (weights_moved) check_claims();
+  check_claims();
   Crew crew = assemble(step);
   report = {};
   if (options.check_finite || options.max_grad_norm) {

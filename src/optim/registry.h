@@ -31,6 +31,7 @@ struct Parameter {
   State state;
   Buffer memory;  ///< Empty if the state is the host's.
   std::optional<ParamStats> stats = {};
+  bool damaged = false;  ///< By a load whose file failed between its two readings.
 };
 
 /// A parameter's weights, for finding those that share memory.
@@ -52,6 +53,8 @@ struct Registry {
   /// Exchanges the group's rule with `rule`, which cannot fail.
   void adopt_rule(GroupId group, Rule& rule);
   void check_whole() const;
+  /// If weights have moved, throws unless they are still apart from each other.
+  void check_claims();
   void rebind(std::size_t param, const Binding& binding);
   void rebuild_job(std::size_t param);
   [[nodiscard]] ScratchNeeds count_needs() const;
@@ -73,7 +76,7 @@ struct Registry {
 
   std::vector<Claim> claims;
   bool weights_moved = false;
-  bool damaged = false;  ///< By a load whose file failed between its two readings.
+  std::int64_t damaged_count = 0;
 
   std::optional<ScratchNeeds> needs;
   Buffer own_scratch;
@@ -81,7 +84,6 @@ struct Registry {
   StepReport report;
 
  private:
-  void check_claims();
   void record_stats(const Crew& crew, std::span<const Job> some, double grad_scale);
 };
 

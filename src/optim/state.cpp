@@ -38,7 +38,9 @@ std::int64_t padded_bytes(const StateTensor& tensor) {
   const View& view = tensor.view;
   const std::int64_t count =
       is_slots(tensor.name) ? view.shape[0] * slot_stride(view) : view.size();
-  return round_up(count * size_of(view.dtype), kCacheLine);
+  const std::int64_t bytes = round_up(count * size_of(view.dtype), kCacheLine);
+  // Large tensors are streamed side by side, and should not keep to the same cache sets.
+  return bytes < 1 << 20 ? bytes : bytes + 149 * kCacheLine;
 }
 
 }  // namespace
@@ -118,6 +120,14 @@ View first_slot(const View& slots, const ConstView& weights) {
   return slot;
 }
 
+void check_apart(const ConstView& view, const State& state, const Subject& subject,
+                 std::string_view owner) {
+  for (const StateTensor& tensor : state.tensors()) {
+    if (overlaps(view, tensor.view))
+      fail(subject, ": it shares memory with ", Subject{tensor.name, owner});
+  }
+}
+
 bool same_tensors(const State& a, const State& b) {
   return std::ranges::equal(a.tensors(), b.tensors(), [](const auto& x, const auto& y) {
     return x.name == y.name && x.view.dtype == y.view.dtype && same_shape(x.view, y.view);
@@ -158,7 +168,6 @@ void check_state(const State& given, const State& needed, const ConstView& weigh
         view.strides[0] != given[kFirstSlots].strides[0]) {
       fail(subject, ": its strides differ from ", kFirstSlots, "'s");
     }
-    if (overlaps(view, weights)) fail(subject, ": it shares memory with the weights");
     for (const StateTensor& other : tensors.first(i)) {
       if (overlaps(view, other.view)) fail(subject, ": it shares memory with ", other.name);
     }

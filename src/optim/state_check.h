@@ -1,12 +1,17 @@
 #pragma once
 
+#include "runtime/fail.h"
 #include "spanstep/state.h"
 
 namespace spanstep {
 
-/// Throws unless `given` has the tensors of `needed`, in usable memory apart from the weights'.
+/// Throws unless `given` has the tensors of `needed`, in usable memory.
 void check_state(const State& given, const State& needed, const ConstView& weights,
                  std::string_view name);
+
+/// Throws if the view shares memory with the state, which is that of `owner`.
+void check_apart(const ConstView& view, const State& state, const Subject& subject,
+                 std::string_view owner);
 
 /// Whether both have the same names, types and shapes.
 bool same_tensors(const State& a, const State& b);

@@ -43,8 +43,8 @@ bool update(const Rule& rule, const View& weights, const ConstView& gradient, co
   check_writable(weights, {"weights"});
   check_shape(gradient, {"gradient"});
   const Binding binding = {weights, gradient, options.output};
-  check_binding(binding, {});
   check_state(state, State(rule, weights, options.precision), weights, {});
+  check_binding(binding, state, {});
   if (options.parts > 1 && options.check_finite && same_view(options.output, gradient)) {
     fail(
         "update: with parts, check_finite would read a gradient that other parts overwrite as "

@@ -138,6 +138,26 @@ TEST_CASE("files that are newer, damaged or past a limit are named as such") {
   }
 }
 
+TEST_CASE("a source that changes between its readings stops the optimizer until a load succeeds") {
+  // The state is put over the checkpoint's last tensor, so that loading changes its own source.
+  const Trial trial = {AdamW{}, {16}};
+  Rig source(trial);
+  source.advance(0, 1);
+  const Bytes whole = saved(source.optimizer);
+  Bytes changing = whole;
+  const Tensor weights({16});
+  Values second(16);
+  State state(trial.rule, weights.view);
+  state["exp_avg"].data = &changing[changing.size() - 64];
+  state["exp_avg_sq"] = second;
+  Optimizer optimizer;
+  optimizer.add(optimizer.add_group(trial.rule), "w", weights.view, {}, state);
+  check_error([&] { optimizer.load(changing); }, {"changed while"}, ErrorCode::io);
+  check_error([&] { optimizer.step(); }, {"load again"}, ErrorCode::io);
+  optimizer.load(whole);
+  CHECK(optimizer.step().applied);
+}
+
 TEST_CASE("paths that cannot be used are errors that name them") {
   const ScratchFolder folder;
   Network network = trained(1);

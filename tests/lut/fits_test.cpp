@@ -35,6 +35,7 @@ TEST_CASE("optimal equals brute force") {
     for (float& value : values)
       value = round % 4 == 0 ? std::round(2 * value) : value * value * value;
     if (round % 10 == 0) values[0] = -1e30F;
+    if (round % 10 == 5) std::fill_n(values.begin(), values.size() / 2 + 1, -1e9F);
     const int bits = 1 + round % 3;
     const double got = squared_error({.bits = bits, .group_size = 1, .fit = Fit::optimal}, values);
     std::ranges::sort(values);

@@ -145,6 +145,11 @@ TEST_CASE("bad quantizer input is named, and nothing is written") {
               {"codes", "143", "144"});
   check_error([&] { q.lut.dequantize(q.codes, {}, pages); }, {"codebooks", "48"});
   CHECK(bool(q == before));
+  const std::span inside(reinterpret_cast<std::uint8_t*>(values.data()), q.codes.size());
+  check_error([&] { q.lut.quantize(pages, inside, q.codebooks); }, {"share memory"});
+  check_error([&] { q.lut.dequantize(inside, q.codebooks, pages); }, {"share memory"});
+  check_error([&] { q.lut.dequantize(q.codes, Values(48, NAN), pages); },
+              {"codebooks: element [0] is nan"});
   q.codes[140] = 8;
   check_error([&] { q.lut.dequantize(q.codes, q.codebooks, pages); },
               {"entry 140 is 8", "8 levels"});

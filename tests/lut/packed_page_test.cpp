@@ -100,6 +100,8 @@ TEST_CASE("every truncation and flipped byte of a page is refused") {
   check_error([&] { lut.scores(page, matrix(values.data(), 2, 12), out.view); },
               {"[2, 12]", "[2, 2]"});
   check_error([&] { lut.pack(matrix(large.data(), 2, 12)); }, {"65504", "codebook_dtype"});
+  const Values small(24, 1e-9F);
+  check_error([&] { lut.pack(matrix(small.data(), 2, 12)); }, {"1e-09", "codebook_dtype"});
   check_error([] { Lut({.codebook_dtype = DType::bf16}); }, {"f32, f16"});
   CHECK(PackedPage(lut.pack(Tensor({0, 5}).view).bytes()).tokens() == 0);
 }

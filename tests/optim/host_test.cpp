@@ -106,7 +106,9 @@ TEST_CASE("the stateless call refuses bad input and changes nothing") {
   refuses(State(trial.rule, host.weights.view), scratch, 1, {}, {"exp_avg", "null pointer"});
   refuses(with_second(host.state["exp_avg"]), scratch, 1, {},
           {"exp_avg_sq", "shares memory with exp_avg"});
-  refuses(with_second(host.weights.view), scratch, 1, {}, {"shares memory with the weights"});
+  refuses(with_second(host.weights.view), scratch, 1, {},
+          {"weights: it shares memory with exp_avg_sq"});
+  refuses(with_second(gradient.view), scratch, 1, {}, {"gradient: it shares memory"});
   refuses(with_second(Tensor({4, 6}, {}, DType::f32, Layout::padded).view), scratch, 1, {},
           {"strides differ"});
   check_error([&] { State(trial.rule, host.weights.view).place(std::span(scratch).first(8)); },
@@ -136,6 +138,22 @@ TEST_CASE("the registry runs on the host's state and scratch, allocating nothing
     CHECK(optimizer.state(id).tensors()[0].view.data == host.memory.data());
     CHECK(same_bits(host.weights.values(), trial.run()));
   }
+}
+
+TEST_CASE("a run continues on the host's state, which no two parameters may share") {
+  const Trial trial = {AdamCM{.buffer_capacity = 2}, {6, 5}};
+  const Hosted host(trial);
+  const Tensor gradient(trial.shape);
+  for (int step = 0; step < trial.steps; ++step) {
+    Optimizer optimizer;
+    const GroupId group = optimizer.add_group(trial.rule);
+    optimizer.set_step_count(
+        optimizer.add(group, "w", host.weights.view, gradient.view, host.state), step);
+    check_error([&] { optimizer.add(group, "twin", Tensor(trial.shape).view, {}, host.state); },
+                {"exp_avg of \"twin\"", "exp_avg of \"w\""});
+    optimizer.step([&] { write(gradient.view, trial.gradient(step)); });
+  }
+  CHECK(same_bits(host.weights.values(), trial.run()));
 }
 
 TEST_CASE("scratch depends on the largest matrix, not on the model") {

@@ -135,6 +135,13 @@ TEST_CASE("zero_grad refuses a const gradient, and clears no other") {
   CHECK(pair.da == Values{3, -4});
 }
 
+TEST_CASE("zero_grad spares weights that have moved onto a gradient") {
+  Pair pair;
+  pair.optimizer.set_weights(pair.first, pair.da);
+  check_error([&] { pair.optimizer.zero_grad(); }, {"\"a\"", "shares memory"});
+  CHECK(pair.da == Values{3, -4});
+}
+
 TEST_CASE("parameters are found by name, and an optimizer can move") {
   Pair pair;
   Optimizer moved = std::move(pair.optimizer);

@@ -123,6 +123,23 @@ TEST_CASE("adam_cm's weight decay reaches the weights") {
   CHECK(rig.weights.values() == Values{0.75, 1.5, -3});
 }
 
+TEST_CASE("adam_cm's decay acts at its default rate") {
+  const auto after = [](double weight_decay) {
+    return Trial{AdamCM{.weight_decay = weight_decay}, {20000}}.run();
+  };
+  const Values start = Trial{AdamCM{}, {20000}}.start();
+  const Values with = after(0.02);
+  const Values without = after(0);
+  double shrink = 0;
+  for (std::size_t i = 0; i < start.size(); ++i)
+    shrink += (double{without[i]} - with[i]) * start[i];
+  CHECK(std::abs(shrink / std::pow(distance(start, {}), 2) / 8e-8 - 1) < 0.1);
+}
+
+TEST_CASE("a second moment that underflows does not make a huge step") {
+  CHECK(std::abs(first_direction({AdamW{.lr = 1, .eps = 1e-30}, {1}}, {1e-18F})[0]) < 1);
+}
+
 TEST_CASE("adamw without bias correction takes the raw first step") {
   const Trial trial = {
       AdamW{.lr = 1, .beta1 = 0.5, .beta2 = 0.9375, .eps = 0, .bias_correction = false}, {2}};

@@ -40,7 +40,8 @@ struct SpanstepUpdate {
     }
 
    private:
-    spanstep::Optimizer optimizer_;
+    // One thread: the BLAS under mlpack has its own, which still spin on the other cores.
+    spanstep::Optimizer optimizer_{{.threads = 1}};
     spanstep::RecipeGroups groups_;
   };
 };

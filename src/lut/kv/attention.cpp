@@ -17,9 +17,10 @@ struct Sizes {
   std::int64_t queries;  ///< That share a KV head.
   std::int64_t dim;
   std::int64_t width;  ///< A page's tokens, padded.
+  std::int64_t lanes;
 
   [[nodiscard]] std::int64_t padded_dim() const { return round_up(dim, kPad); }
-  [[nodiscard]] std::int64_t padded_queries() const { return round_up(queries, kPad); }
+  [[nodiscard]] std::int64_t padded_queries() const { return round_up(queries, lanes); }
 };
 
 /// A softmax so far, for each query: the top score, and the sums of weights and of weighted values.
@@ -153,7 +154,8 @@ void merge(const Partial& from, const Partial& into, const Sizes& n) {
 void KvCache::Layer::attend(const ConstView& queries, double scale, const View& out) {
   const FloatMode mode;
   const std::int64_t heads = options.kv_heads;
-  const Sizes n = {queries.shape[0] / heads, options.head_dim, codecs[0].width()};
+  const Sizes n = {queries.shape[0] / heads, options.head_dim, codecs[0].width(),
+                   tables.pages.lanes};
   const std::int64_t parts =
       1 + divide_up(std::ssize(pages), kTaskPages);  // The first has the exact tokens.
   const std::int64_t row_floats = n.queries * n.padded_dim();

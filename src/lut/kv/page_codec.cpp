@@ -11,7 +11,7 @@ using kernels::kLutMargin;
 
 /// A channel's scale is stored as four times its base-2 logarithm.
 float channel_scale(std::int8_t code) {
-  constexpr std::array kQuarters = {1.0F, 1.18920712F, 1.41421356F, 1.68179283F};
+  static constexpr std::array kQuarters = {1.0F, 1.18920712F, 1.41421356F, 1.68179283F};
   return kQuarters[code & 3] * std::bit_cast<float>((127 + (code >> 2)) << 23);
 }
 

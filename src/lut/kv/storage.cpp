@@ -111,11 +111,17 @@ void KvCache::Layer::load(const Source& source) {
   expect(offset == source.size(), "it is too long");
   expect(checksum == expected, "it is corrupt: its contents do not match its checksum");
 
-  bool finite = std::isfinite(
-      tables.memory.sum_squares({exact.span().data()}, 1, std::ssize(exact.span()) / 4));
+  // What later appends rely on. Decoded tokens can be a little larger than any that came in.
+  const std::span floats(reinterpret_cast<const float*>(exact.span().data()),
+                         exact.span().size() / 4);
+  expect(std::ranges::all_of(floats, [](float x) { return std::abs(x) < 1e21F; }),
+         "a float32 token is out of range");
+  bool finite = true;
   for (int side = 0; side < 2; ++side) {
     finite &= std::isfinite(
         tables.memory.sum_squares({levels[side].data(), DType::f16}, 1, std::ssize(levels[side])));
+    expect(std::ranges::is_sorted(levels[side], {}, [](Float16 x) { return to_float(x); }),
+           "a table does not ascend");
     codecs[side].set_table(levels[side]);
   }
   for (const Buffer& page : pages) {

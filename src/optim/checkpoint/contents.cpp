@@ -32,7 +32,8 @@ std::optional<std::int64_t> step_in(const Entry& entry, const std::byte* bytes) 
 }
 
 bool is_plausible(std::string_view label, DType dtype, std::span<const std::byte> bytes) {
-  const float least = label == kSecondMoment ? 0 : std::numeric_limits<float>::lowest();
+  const bool is_square = label == kSecondMoment || label == kSecondSlots || label == kRowMoments;
+  const float least = is_square ? 0 : std::numeric_limits<float>::lowest();
   for (std::size_t at = 0; at < bytes.size(); at += size_of(dtype)) {
     const float value = read_element(&bytes[at], dtype);
     if (!(value >= least) || std::isinf(value)) return false;
@@ -60,18 +61,15 @@ Contents::Contents(const Source& source, const Shuttle& shuttle)
     StoredParam& param = params[name.substr(0, dot)];
     param.tensors[label] = &entry;
     const std::optional<DType> dtype = state_type(entry);
-    std::uint32_t crc = 0;
+    std::uint32_t& crc = crcs[&entry];
     for (std::int64_t at = entry.begin; at < entry.end;) {
       const auto part =
           shuttle.buffer().first(std::min(std::ssize(shuttle.buffer()), entry.end - at));
       source.read(header.data_start + at, part);
       at += std::ssize(part);
       if (label == kStep) param.step = step_in(entry, part.data());
-      if (checksum) {
-        crc = crc32(part, crc);
-      } else if (dtype && !is_plausible(label, *dtype, part)) {
-        param.flaw = label;
-      }
+      crc = crc32(part, crc);
+      if (!checksum && dtype && !is_plausible(label, *dtype, part)) param.flaw = label;
     }
     if (label == kStep && !param.step) param.flaw = label;
     if (checksum) checksum->add(name, crc);

@@ -22,6 +22,7 @@ class Contents {
 
   safetensors::Header header;
   std::map<std::string, StoredParam, std::less<>> params;
+  std::map<const safetensors::Entry*, std::uint32_t> crcs;
   std::vector<Rule> groups;
   OptimizerOptions options;
 

@@ -5,6 +5,7 @@
 #include "optim/registry.h"
 #include "optim/rule_json.h"
 #include "optim/state_check.h"
+#include "runtime/crc32.h"
 #include "runtime/views.h"
 
 namespace spanstep {
@@ -139,22 +140,37 @@ class Loader {
     }
   }
 
+  /// With no entry, zeros.
+  void fill(const View& view, const safetensors::Entry* entry) const {
+    std::uint32_t crc = 0;
+    shuttle_.move(view, entry == nullptr ? view.dtype : *state_type(*entry), Shuttle::to_view,
+                  [&](std::int64_t offset, std::span<std::byte> part) {
+                    if (entry == nullptr) {
+                      std::ranges::fill(part, std::byte{0});
+                    } else {
+                      source_.read(contents_.header.data_start + entry->begin + offset, part);
+                      crc = crc32(part, crc);
+                    }
+                  });
+    if (entry != nullptr && crc != contents_.crcs.at(entry)) {
+      fail_as(ErrorCode::io, source_.name(), ": it changed while it was being loaded; load again");
+    }
+  }
+
+  void mark_matches(bool damaged) {
+    for (const Match& match : matches_) {
+      const bool was = std::exchange(registry_.params[match.index].damaged, damaged);
+      registry_.damaged_count += int{damaged} - int{was};
+    }
+  }
+
   /// Allocates nothing. Only a read that worked a moment ago can fail.
   void apply() {
-    const bool was_damaged = std::exchange(registry_.damaged, true);
+    mark_matches(true);
     for (const auto& [index, stored] : matches_) {
       for (const auto& [label, view] : registry_.params[index].state.tensors()) {
         const auto tensor = stored->tensors.find(label);
-        const safetensors::Entry* entry =
-            tensor == stored->tensors.end() ? nullptr : tensor->second;
-        shuttle_.move(view, entry == nullptr ? view.dtype : *state_type(*entry), Shuttle::to_view,
-                      [&](std::int64_t offset, std::span<std::byte> part) {
-                        if (entry == nullptr) {
-                          std::ranges::fill(part, std::byte{0});
-                        } else {
-                          source_.read(contents_.header.data_start + entry->begin + offset, part);
-                        }
-                      });
+        fill(view, tensor == stored->tensors.end() ? nullptr : tensor->second);
       }
       registry_.jobs[index].step = stored->step.value_or(0);
     }
@@ -164,7 +180,7 @@ class Loader {
       registry_.options.max_grad_norm = contents_.options.max_grad_norm;
       registry_.options.seed = contents_.options.seed;
     }
-    registry_.damaged = was_damaged && matches_.size() < registry_.params.size();
+    mark_matches(false);
   }
 
   Registry& registry_;

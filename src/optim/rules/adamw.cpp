@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "optim/method.h"
 
 namespace spanstep {
@@ -27,7 +29,9 @@ kernels::Coefficients coefficients_of(const AdamW& rule, const StepContext& cont
   kernels::Coefficients c = descent(step_size, coupled ? 0 : decay_rate * rule.weight_decay);
   c.first = average_with(rule.beta1);
   c.second = average_with(rule.beta2);
-  c.eps = static_cast<float>(rule.eps_mode == EpsMode::corrected ? rule.eps * root : rule.eps);
+  // A second moment below 2^-126 is flushed to zero, and eps must then stand in for its root.
+  const double eps = rule.eps_mode == EpsMode::corrected ? rule.eps * root : rule.eps;
+  c.eps = static_cast<float>(eps > 0 ? std::max(eps, 0x1p-63) : 0);
   c.coupled_decay = static_cast<float>(coupled ? rule.weight_decay : 0);
   return c;
 }

@@ -60,14 +60,17 @@ Fields fields_of(Muon& rule) {
 
 void check_convergence(const Muon& rule) {
   const auto* list = std::get_if<std::vector<NsStep>>(&rule.coefficients);
+  // Rounding leaves a normalized matrix with singular values a little above 1.
+  const double top = rule.arithmetic == Arithmetic::bf16 ? 1.005 : 1 + 1e-6;
   for (int sample = 1; list != nullptr && sample <= 64; ++sample) {
-    double x = sample / 64.0;
+    const double start = top * sample / 64;
+    double x = start;
     for (std::int64_t step = 0; step < rule.ns_steps; ++step) {
       const auto [a, b, c] = (*list)[std::min(step, std::ssize(*list) - 1)];
       x *= a + x * x * (b + x * x * c);
       if (std::abs(x) > 100) {
         fail("muon: the coefficients diverge: step ", step + 1, " takes a singular value of ",
-             sample / 64.0, " to ", x);
+             start, " to ", x);
       }
     }
   }

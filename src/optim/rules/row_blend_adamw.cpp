@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <bit>
-#include <limits>
 
 #include "optim/method.h"
 
@@ -23,7 +22,8 @@ kernels::Coefficients coefficients_of(const RowBlendAdamW& rule, const StepConte
   kernels::Coefficients c = coefficients_of(adamw_part(rule), context);
   c.blend = static_cast<float>(rule.row_blend * ramp);
   // A double has 29 more bits of fraction, and an exponent that is biased by 896 more.
-  const double eps = std::max(c.eps, std::numeric_limits<float>::min());
+  const double root = std::sqrt(1 - std::pow(rule.beta2, static_cast<double>(context.step)));
+  const double eps = std::max(rule.eps * root, 0x1p-126);
   c.eps_squared_bits =
       static_cast<std::int32_t>((std::bit_cast<std::int64_t>(std::min(eps * eps, 0x1p127)) >> 29) -
                                 (std::int64_t{896} << 23));
