@@ -27,8 +27,8 @@ const std::vector<Rule> kRules = {
     spanstep::TiledMuon{.lr = 0.02},
     spanstep::Rmnp{.lr = 3e-3},
     spanstep::RowBlendAdamW{.lr = 6e-3, .beta2 = 0.95, .row_blend_warmup_steps = 40},
-    spanstep::AdamCM{.lr = 2e-4, .beta2 = 0.95},
-    spanstep::CriticalMomenta{.lr = 7.5e-4, .beta2 = 0.95}};
+    spanstep::AdamCM{.lr = 8e-4, .beta2 = 0.95},
+    spanstep::CriticalMomenta{.lr = 3e-3, .beta2 = 0.95}};
 
 double& rate_of(Rule& rule) {
   return std::visit([](auto& options) -> double& { return options.lr; }, rule);

@@ -40,7 +40,10 @@ def error_chart(panels: dict[str, Points]) -> str:
         logs = {name: math.log10(max(error, 1e-12)) for name, (_, error) in points.items()}
         low, high = math.floor(min(logs.values())), math.floor(max(logs.values())) + 1
         decade = 340 / (high - low)
-        parts += [text(left, 22, f"{title}: attention error"), text(left + 160, 420, "bits a value")]
+        parts += [
+            text(left, 22, f"{title}: attention error"),
+            text(left + 160, 420, "bits a value"),
+        ]
         for power in range(low, high + 1):
             y = 40 + decade * (high - power)
             parts.append(f"<path d='M{left} {y:.1f} h400' stroke='#e4e4e4'/>")

@@ -21,7 +21,9 @@ WINDOW = 1024
 POSITIONS = torch.arange(WINDOW)
 VISIBLE = POSITIONS <= POSITIONS[:, None]
 # What token t finds quantized, if it is appended before it attends: the full pages, bar the sinks.
-PACKED = (POSITIONS < (POSITIONS[:, None] + 1) // PAGE_TOKENS * PAGE_TOKENS) & (POSITIONS >= SINK_TOKENS)
+PACKED = (POSITIONS < (POSITIONS[:, None] + 1) // PAGE_TOKENS * PAGE_TOKENS) & (
+    POSITIONS >= SINK_TOKENS
+)
 
 
 @dataclass
@@ -39,7 +41,9 @@ class Attention:
     codec: Codec | None = None
     tally = Tally()
 
-    def __call__(self, _: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any, **more: Any) -> tuple[torch.Tensor, None]:
+    def __call__(
+        self, _: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any, **more: Any
+    ) -> tuple[torch.Tensor, None]:
         k, v = k[0], v[0]
         queries = q[0].unflatten(0, (len(k), -1)) * (more.get("scaling") or k.shape[-1] ** -0.5)
         scores = (queries @ k[:, None].mT).masked_fill_(~VISIBLE, -math.inf)
@@ -60,7 +64,9 @@ def evaluate(name: str, text: str, windows: int, codecs: dict[str, Codec]) -> Po
     windows = min(windows, len(tokens) // WINDOW)
     if windows < 1:
         raise SystemExit(f"error: the text has {len(tokens)} tokens, but a window is {WINDOW}")
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="quantized", dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, attn_implementation="quantized", dtype=torch.float32
+    )
     tallies = {row: Tally() for row in ["float32", *codecs]}
     for ids in torch.tensor(tokens[: windows * WINDOW]).view(windows, 1, WINDOW):
         for row, tally in tallies.items():
@@ -73,7 +79,9 @@ def evaluate(name: str, text: str, windows: int, codecs: dict[str, Codec]) -> Po
             tally.divergence += (exact_logs - logs).mul_(exact_odds).sum(1).mean().item() / windows
 
     exact_share = 1 - PACKED.sum().item() / VISIBLE.sum().item()
-    print(f"\n{name}, {windows} x {WINDOW} tokens; {exact_share:.1%} of attended tokens are float32\n")
+    print(
+        f"\n{name}, {windows} x {WINDOW} tokens; {exact_share:.1%} of attended tokens are float32\n"
+    )
     print("| Codec | Bits a value | Perplexity | KL divergence | Attention error |")
     print("| --- | --- | --- | --- | --- |")
     print(f"| float32 | 32 | {math.exp(tallies.pop('float32').loss):.3f} | 0 | 0 |")
@@ -87,7 +95,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/run kv", description=__doc__)
     parser.add_argument("library", help=argparse.SUPPRESS)
     parser.add_argument("--text", type=Path, metavar="FILE", help="the manual, if not given")
-    parser.add_argument("--model", action="append", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument(
+        "--model", action="append", help="a name on the Hugging Face hub, or a folder"
+    )
     parser.add_argument("--windows", type=int, default=2, help=f"of {WINDOW} tokens")
     parser.add_argument("--plot", type=Path, default=ROOT / "build/kv.svg", metavar="FILE")
     args = parser.parse_args()

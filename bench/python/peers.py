@@ -76,7 +76,11 @@ def spanstep(handle: Handle, rule: str, shapes: Shapes) -> Action:
     for index, tensor in enumerate(tensors):
         handle("add_param", 0, f"matrix{index}", tensor, None)
         handle("set_grad", index, tensor.grad)
-    return lambda: (tensors, handle("step", None, None))
+
+    def step(alive: object = tensors) -> None:
+        handle("step", None, None)
+
+    return step
 
 
 def attention(cache: Handle, folder: Path | None, threads: int) -> tuple[dict[str, Action], int]:

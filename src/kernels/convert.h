@@ -6,8 +6,10 @@
 // Elsewhere Highway's f16 conversions truncate and lose Inf and NaN.
 #if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) || (HWY_ARCH_ARM_A64 && HWY_TARGET < HWY_EMU128)
 #define SPANSTEP_NATIVE_F16 1
+#define SPANSTEP_F16_FUNCTION SPANSTEP_INLINE
 #else
 #define SPANSTEP_NATIVE_F16 0
+#define SPANSTEP_F16_FUNCTION [[gnu::noinline]] inline  // Too long to copy into every loop.
 #endif
 
 namespace spanstep::kernels::SPANSTEP_ISA {
@@ -23,7 +25,7 @@ SPANSTEP_INLINE void store_bf16(VU bits, void* to) {
   hn::StoreU(hn::DemoteTo(kS, upper), kS, static_cast<std::uint16_t*>(to));
 }
 
-SPANSTEP_INLINE V load_f16(const void* from) {
+SPANSTEP_F16_FUNCTION V load_f16(const void* from) {
   const auto* halves = static_cast<const std::uint16_t*>(from);
 #if SPANSTEP_NATIVE_F16
   const hn::Rebind<hwy::float16_t, Floats> tag;
@@ -35,7 +37,7 @@ SPANSTEP_INLINE V load_f16(const void* from) {
 }
 
 /// Rounds to nearest even.
-SPANSTEP_INLINE void store_f16(V x, void* to) {
+SPANSTEP_F16_FUNCTION void store_f16(V x, void* to) {
   auto* halves = static_cast<std::uint16_t*>(to);
 #if SPANSTEP_NATIVE_F16
   const hn::Rebind<hwy::float16_t, Floats> tag;

@@ -11,6 +11,8 @@
 #define HWY_COMPILE_ONLY_STATIC
 #endif
 #define HWY_DISABLE_PCLMUL_AES
+// Sanitizers would turn on assertions that call into libhwy, which is not linked.
+#define HWY_IS_DEBUG_BUILD 0
 
 #include <hwy/highway.h>
 

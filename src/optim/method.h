@@ -64,12 +64,12 @@ struct StepContext {
   double lr_scale = 1;
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define SPANSTEP_DECLARE_RULE(Type)   \
   Fields fields_of(Type& rule);       \
   Method method_of(const Type& rule); \
   kernels::Coefficients coefficients_of(const Type& rule, const StepContext& context)
 
-// NOLINTBEGIN(bugprone-macro-parentheses)
 SPANSTEP_DECLARE_RULE(AdamW);
 SPANSTEP_DECLARE_RULE(Muon);
 SPANSTEP_DECLARE_RULE(TiledMuon);

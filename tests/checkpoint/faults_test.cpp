@@ -26,8 +26,8 @@ Network trained(int steps) {
 }
 
 Bytes replaced(Bytes bytes, std::string_view old, std::string_view with) {
-  const auto place = std::ranges::search(bytes, std::as_bytes(std::span(old)));
-  std::ranges::copy(std::as_bytes(std::span(with)), place.begin());
+  const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  std::memcpy(&bytes.at(text.find(old)), with.data(), with.size());
   return bytes;
 }
 

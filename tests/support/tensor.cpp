@@ -103,8 +103,9 @@ Tensor::Tensor(const Shape& shape, const Values& values, DType dtype, Layout lay
   std::iota(outermost_first.begin(), outermost_first.end(), 0);
   if (layout == Layout::column_major && rank > 1)
     std::swap(outermost_first[rank - 2], outermost_first[rank - 1]);
-  if (layout == Layout::stack_innermost)
-    std::ranges::rotate(outermost_first, outermost_first.begin() + 1);
+  if (layout == Layout::stack_innermost) {
+    std::rotate(outermost_first.begin(), outermost_first.begin() + 1, outermost_first.end());
+  }
 
   view = {nullptr, dtype, rank, {}, {}};
   std::int64_t span = layout == Layout::spaced ? 3 : 1;
