@@ -6,6 +6,7 @@ project(spanstep VERSION ${version} LANGUAGES C CXX
         DESCRIPTION "Modern optimizers and a lookup-table quantizer for the CPU")
 
 option(SPANSTEP_OPENMP "Use OpenMP when the host gives no executor" ON)
+option(SPANSTEP_MPI "Also build spanstep::mpi, the sharded optimizer on MPI" OFF)
 option(SPANSTEP_TESTS "Build the tests" OFF)
 option(SPANSTEP_HOST_TESTS "With the tests, also test packaging and example hosts" OFF)
 option(SPANSTEP_FUZZERS "With the tests, also build the libFuzzer targets" OFF)

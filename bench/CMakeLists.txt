@@ -23,6 +23,12 @@ if(SPANSTEP_DEMO)
   add_executable(spanstep_study demo/journal.cpp demo/study.cpp)
   spanstep_own_target(spanstep_study)
   target_link_libraries(spanstep_study PRIVATE spanstep_demo_model)
+
+  if(SPANSTEP_MPI)
+    add_executable(spanstep_parallel demo/parallel.cpp)
+    spanstep_own_target(spanstep_parallel)
+    target_link_libraries(spanstep_parallel PRIVATE spanstep_demo_model spanstep::mpi)
+  endif()
 endif()
 
 if(SPANSTEP_BENCHMARKS)

@@ -38,6 +38,8 @@ need_library() {
     'libhwy-dev=<hwy>' 'nlohmann-json3-dev=<nlohmann>'
 }
 
+need_mpi() { need libopenmpi-dev=mpicc openmpi-bin=mpirun; }
+
 # build PRESET [-DOPTION ...] [TARGET ...]
 build() {
   local preset=$1 argument options=() targets=()

@@ -5,6 +5,7 @@ add_library(spanstep
   c_api/lut.cpp
   c_api/optimizer.cpp
   c_api/rule.cpp
+  c_api/shard.cpp
   lut/codec.cpp
   lut/finite.cpp
   lut/fit.cpp
@@ -30,6 +31,7 @@ add_library(spanstep
   optim/pieces.cpp
   optim/recipes.cpp
   optim/registry.cpp
+  optim/registry_step.cpp
   optim/rule_json.cpp
   optim/rules/adam_cm.cpp
   optim/rules/adamw.cpp
@@ -40,6 +42,11 @@ add_library(spanstep
   optim/rules/tiled_muon.cpp
   optim/schedule.cpp
   optim/scratch.cpp
+  optim/shard/agreement.cpp
+  optim/shard/collective.cpp
+  optim/shard/plan.cpp
+  optim/shard/sharding.cpp
+  optim/shard/traffic.cpp
   optim/state.cpp
   optim/step.cpp
   optim/update.cpp
@@ -56,7 +63,6 @@ add_library(spanstep
   runtime/overlap.cpp
   runtime/team.cpp
   runtime/views.cpp)
-add_library(spanstep::spanstep ALIAS spanstep)
 
 spanstep_add_kernels(spanstep
   kernels/eigen_product.cpp
@@ -68,14 +74,11 @@ spanstep_add_kernels(spanstep
   kernels/rule_kernels.cpp
   kernels/sort.cpp)
 
-spanstep_internal_target(spanstep)
-target_include_directories(spanstep PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_include_directories(spanstep SYSTEM PRIVATE ${SPANSTEP_JSON_DIR})
 target_compile_definitions(spanstep PRIVATE nlohmann=spanstep_json)
-target_compile_features(spanstep INTERFACE cxx_std_20)
-set_target_properties(spanstep PROPERTIES VERSION ${PROJECT_VERSION}
-                      SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
-                      ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
-                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+spanstep_public_library(spanstep spanstep c)
 
 include(cmake/package.cmake)
+if(SPANSTEP_MPI)
+  include(cmake/mpi.cmake)
+endif()

@@ -11,6 +11,7 @@ find_package(Threads REQUIRED)
 set(suites
   c_api/lut_test
   c_api/optimizer_test
+  c_api/shard_test
   checkpoint/faults_test
   checkpoint/resume_test
   kernels/memory_test
@@ -31,7 +32,9 @@ set(suites
   optim/properties_test
   optim/registry_test
   optim/rules_test
-  runtime/views_test)
+  runtime/views_test
+  shard/plan_test
+  shard/threads_test)
 if(SPANSTEP_DEMO)
   list(APPEND suites demo/pass_test)
 endif()
@@ -51,18 +54,32 @@ target_link_options(spanstep_test_support PUBLIC LINKER:--wrap=malloc)
 # The loops that need speed are in the library and in support/; the rest builds faster unoptimized.
 set_source_files_properties(support/golden.cpp support/main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
+function(spanstep_test_code target)
+  spanstep_internal_target(${target})
+  target_compile_options(${target} PRIVATE -O0)
+  target_link_libraries(${target} PRIVATE spanstep_test_support)
+  # Objects and programs would otherwise get different flags, and could not share the header.
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  if(target STREQUAL sharded_cases)
+    target_precompile_headers(${target} PRIVATE support/catch.h)
+  else()
+    target_precompile_headers(${target} REUSE_FROM sharded_cases)
+  endif()
+endfunction()
+
+function(spanstep_suite name source)
+  add_executable(${name} ${source})
+  spanstep_test_code(${name})
+endfunction()
+
+# These run twice: with threads as the ranks, and on MPI.
+add_library(sharded_cases OBJECT shard/checkpoints_test.cpp shard/failures_test.cpp
+            shard/steps_test.cpp)
+spanstep_test_code(sharded_cases)
+
 foreach(suite ${suites})
   string(REPLACE "/" "_" name ${suite})
-  add_executable(${name} ${suite}.cpp)
-  spanstep_internal_target(${name})
-  target_compile_options(${name} PRIVATE -O0)
-  target_link_libraries(${name} PRIVATE spanstep_test_support)
-  if(first_suite)
-    target_precompile_headers(${name} REUSE_FROM ${first_suite})
-  else()
-    target_precompile_headers(${name} PRIVATE support/catch.h)
-    set(first_suite ${name})
-  endif()
+  spanstep_suite(${name} ${suite}.cpp)
   add_test(NAME ${suite} COMMAND ${name})
   cmake_path(GET suite PARENT_PATH labels)
   if(suite MATCHES golden)
@@ -72,6 +89,8 @@ foreach(suite ${suites})
   set_tests_properties(${suite} PROPERTIES LABELS "${labels}" TIMEOUT 900
                        ENVIRONMENT OMP_WAIT_POLICY=passive)
 endforeach()
+
+target_link_libraries(shard_threads_test PRIVATE sharded_cases)
 
 foreach(example first_steps quantize)
   add_executable(example_${example} ${PROJECT_SOURCE_DIR}/docs/examples/${example}.cpp)
@@ -122,6 +141,9 @@ spanstep_fuzzer(checkpoint "*_[vs]*.safetensors")
 spanstep_fuzzer(page "*.bin")
 spanstep_fuzzer(options "option_seeds/*")
 
+if(SPANSTEP_MPI)
+  include(mpi.cmake)
+endif()
 if(SPANSTEP_HOST_TESTS)
   include(hosts.cmake)
 endif()

@@ -44,7 +44,7 @@ function(spanstep_host name source header)
     add_executable(${name}_host ${PROJECT_SOURCE_DIR}/docs/examples/fashion/${source})
     spanstep_own_target(${name}_host)
     target_include_directories(${name}_host SYSTEM PRIVATE ${SPANSTEP_${name}_DIR})
-    target_link_libraries(${name}_host PRIVATE spanstep ZLIB::ZLIB ${libraries})
+    target_link_libraries(${name}_host PRIVATE spanstep z ${libraries})
     # A conda library may need the newer C++ runtime that lies beside it.
     target_link_options(${name}_host PRIVATE LINKER:--allow-shlib-undefined)
   endif()

@@ -14,6 +14,7 @@ constexpr const char* kUsage =
     R"(bench/run [FLAGS]          trains a byte-level transformer with AdamW and with each recipe,
                            then quantizes its keys and values
 bench/run study [FLAGS]    sweeps learning rates to find which rule trains best
+bench/run mpi [FLAGS]      trains on several ranks, with the optimizer sharded among them
 bench/run micro [FILTER]   times every kernel against this machine's limits
 bench/run peers [FLAGS]    times the optimizers beside PyTorch's and ggml's
 bench/run kv [FLAGS]       measures the KV cache on real language models)";

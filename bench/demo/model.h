@@ -11,7 +11,7 @@ namespace demo {
 /// not depend on the number of threads. Losses are means, in nats per byte.
 class Model {
  public:
-  Model(const Shape& shape, std::uint64_t seed, int threads);
+  Model(const Shape& sizes, std::uint64_t seed, int threads);
 
   /// Also sets `gradients`.
   double learn(const Batch& batch);

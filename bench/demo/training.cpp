@@ -44,9 +44,9 @@ std::vector<bench::Flag> Settings::flags() {
 }
 
 Run train(Model& model, const Corpus& corpus, const spanstep::RecipeRules& rules,
-          const Settings& settings, const std::string& label) {
-  spanstep::Optimizer optimizer(
-      {.max_grad_norm = 1.0, .threads = static_cast<int>(settings.threads)});
+          const Settings& settings, const std::string& label, const Peers& peers) {
+  spanstep::Optimizer optimizer =
+      peers.make_optimizer({.max_grad_norm = 1.0, .threads = static_cast<int>(settings.threads)});
   const spanstep::RecipeGroups groups = {optimizer.add_group(rules.matrix),
                                          optimizer.add_group(rules.partner)};
   for (std::size_t i = 0; i < model.weights.tensors.size(); ++i) {
@@ -66,14 +66,16 @@ Run train(Model& model, const Corpus& corpus, const spanstep::RecipeRules& rules
   double seconds = 0;
   for (std::int64_t step = 0; step < steps; ++step) {
     const double start = now();
-    model.learn(corpus.sample(settings.batch, random));
+    const Batch batch = corpus.sample(settings.batch, random);
+    const std::int64_t share = settings.batch / peers.ranks;
+    model.learn({batch.begin() + peers.rank * share, batch.begin() + (peers.rank + 1) * share});
     const double middle = now();
     if (!optimizer.step({.lr_scale = schedule(step)}).applied) ++run.skipped_steps;
     step_seconds.push_back(now() - middle);
     seconds += now() - start;
     if ((step + 1) * kSamples / steps > step * kSamples / steps) {
       run.curve.push_back({step + 1, seconds, model.loss(validation)});
-      show_progress(label, run, steps);
+      if (peers.rank == 0) show_progress(label, run, steps);
     }
   }
   std::ranges::nth_element(step_seconds, step_seconds.begin() + steps / 2);

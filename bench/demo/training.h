@@ -36,8 +36,16 @@ struct Run {
   std::int64_t skipped_steps = 0;
 };
 
+/// The ranks of a data-parallel run, each of which takes an equal share of every batch.
+struct Peers {
+  int rank = 0;
+  int ranks = 1;
+  spanstep::Optimizer (*make_optimizer)(const spanstep::OptimizerOptions&) =
+      [](const spanstep::OptimizerOptions& options) { return spanstep::Optimizer(options); };
+};
+
 /// Hidden matrices take `rules.matrix`, and the rest `rules.partner`.
 Run train(Model& model, const Corpus& corpus, const spanstep::RecipeRules& rules,
-          const Settings& settings, const std::string& label);
+          const Settings& settings, const std::string& label, const Peers& peers = {});
 
 }  // namespace demo

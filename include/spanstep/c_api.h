@@ -70,6 +70,15 @@ typedef struct {
   spanstep_view tensors[SPANSTEP_MAX_STATE_TENSORS];
 } spanstep_state;
 
+/* The part of a parameter that one rank steps, in [matrices, rows, columns]. */
+typedef struct {
+  int64_t param;
+  int32_t rank;
+  int64_t whole[3];
+  int64_t first[3];
+  int64_t size[3];
+} spanstep_shard;
+
 /* ---- The optimizer ---- */
 
 typedef struct spanstep_optimizer spanstep_optimizer;
@@ -96,7 +105,7 @@ typedef struct {
   double update_ratio;
 } spanstep_param_stats;
 
-/* Options: check_finite, max_grad_norm, seed, threads, isa. */
+/* Options: check_finite, max_grad_norm, seed, threads, isa, bucket_bytes. */
 SPANSTEP_API spanstep_status spanstep_optimizer_create(const char* options,
                                                        spanstep_optimizer** out);
 SPANSTEP_API void spanstep_optimizer_destroy(spanstep_optimizer* optimizer);
@@ -217,9 +226,10 @@ typedef struct {
   const spanstep_executor* executor; /* May be NULL. */
   int32_t part;
   int32_t parts;
+  const spanstep_shard* shard; /* May be NULL. */
 } spanstep_update_options;
 #define SPANSTEP_UPDATE_DEFAULTS \
-  { 1.0, 1.0, 0, 0, 0, 0, 1 }
+  { 1.0, 1.0, 0, 0, 0, 0, 1, 0 }
 
 /* The JSON of a group, and optionally check_finite, threads and isa. */
 SPANSTEP_API spanstep_status spanstep_rule_create(const char* options, spanstep_rule** out);
@@ -244,6 +254,36 @@ SPANSTEP_API spanstep_status spanstep_rule_update(const spanstep_rule* rule,
                                                   const spanstep_state* state, void* scratch,
                                                   int64_t scratch_bytes, int64_t step,
                                                   const spanstep_update_options* options);
+
+/* ---- Sharding over the host's own transport. spanstep/mpi_c_api.h has it for MPI. ---- */
+
+/* Three blocking collectives, which return 0 on success. A buffer holds one part for each rank, end
+ * to end; the sizes are their bytes. */
+typedef struct {
+  int (*all_to_all)(void* host, const void* out, const int64_t* out_sizes, void* in,
+                    const int64_t* in_sizes);
+  int (*all_gather)(void* host, void* parts, const int64_t* sizes); /* In place. */
+  int (*broadcast)(void* host, void* data, int64_t bytes, int32_t root);
+  void* host;
+  int32_t rank;
+  int32_t ranks;
+} spanstep_transport;
+
+/* All ranks call this together. The struct is copied. */
+SPANSTEP_API spanstep_status spanstep_optimizer_create_sharded(const spanstep_transport* transport,
+                                                               const char* options,
+                                                               spanstep_optimizer** out);
+/* Here and below, NULL for `shards` asks for the count alone. */
+SPANSTEP_API spanstep_status spanstep_optimizer_get_shards(const spanstep_optimizer* optimizer,
+                                                           spanstep_shard* shards, int64_t capacity,
+                                                           int64_t* count);
+/* `rules` and `weights` have an entry for each parameter. */
+SPANSTEP_API spanstep_status spanstep_plan_shards(const spanstep_rule* const* rules,
+                                                  const spanstep_view* weights, int64_t params,
+                                                  int32_t ranks, spanstep_shard* shards,
+                                                  int64_t capacity, int64_t* count);
+SPANSTEP_API spanstep_status spanstep_shard_view(const spanstep_shard* shard,
+                                                 const spanstep_view* whole, spanstep_view* part);
 
 /* ---- The quantizer ---- */
 

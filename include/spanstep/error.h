@@ -12,9 +12,9 @@ enum class ErrorCode {
   invalid_argument = 2,
   out_of_memory = 3,
   unsupported = 4,  ///< This CPU, build or release cannot do what was asked.
-  io = 6,           ///< The system refused to read or write a file.
+  io = 6,           ///< A file could not be read or written, or a transport failed.
   corrupt = 7,      ///< Stored bytes are cut short, damaged or not of the format.
-  mismatch = 8,     ///< A sound checkpoint does not suit the registered parameters.
+  mismatch = 8,     ///< A sound checkpoint does not suit the parameters, or ranks disagree.
 };
 
 /// What the library throws, except for `std::bad_alloc` when even small allocations fail. A call

@@ -15,7 +15,9 @@
 
 #include "spanstep/recipes.h"
 #include "spanstep/runtime.h"
+#include "spanstep/shard.h"
 #include "spanstep/state.h"
+#include "spanstep/transport.h"
 
 namespace spanstep {
 
@@ -33,6 +35,8 @@ struct OptimizerOptions {
   Isa isa = Isa::automatic;
   Executor* executor = nullptr;  ///< Used in place of OpenMP and `threads`. Not owned.
   std::uint64_t seed = 0;        ///< Of stochastic rounding.
+  /// A sharded optimizer sends gradients and weights in rounds of at most this size.
+  std::int64_t bucket_bytes = 1 << 22;
 };
 
 struct StepOptions {
@@ -101,6 +105,12 @@ struct Registry;
 class SPANSTEP_API Optimizer {
  public:
   explicit Optimizer(const OptimizerOptions& options = {});
+  /// One rank of a sharded optimizer. Every rank registers the same whole parameters, and holds the
+  /// state of its own shards. A step averages the ranks' gradients and gives all the same weights.
+  ///
+  /// This constructor, `step`, `step_param`, `check_gradients`, `save` and `load` are collective:
+  /// all ranks call them together, and they fail on all or on none. docs/distributed.md has more.
+  explicit Optimizer(std::unique_ptr<Transport> transport, const OptimizerOptions& options = {});
   Optimizer(Optimizer&& other) noexcept;
   Optimizer& operator=(Optimizer&& other) noexcept;
   ~Optimizer();
@@ -186,7 +196,11 @@ class SPANSTEP_API Optimizer {
   [[nodiscard]] std::string_view name(ParamId param) const;
   [[nodiscard]] GroupId group(ParamId param) const;
   [[nodiscard]] std::int64_t step_count(ParamId param) const;
+  /// Not of a sharded optimizer, where no rank has it whole.
   [[nodiscard]] const State& state(ParamId param) const;
+  /// Who steps what; empty unless sharded. The next collective call fixes it for the parameters
+  /// that are registered by then.
+  [[nodiscard]] std::vector<Shard> shards() const;
   /// From the last step with `collect_stats` that moved this parameter, if there was one.
   [[nodiscard]] std::optional<ParamStats> stats(ParamId param) const;
 

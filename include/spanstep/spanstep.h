@@ -1,4 +1,4 @@
-// The whole C++ interface, except the Eigen adapters of spanstep/eigen.h.
+// The whole C++ interface, except spanstep/eigen.h and spanstep/mpi.h.
 #pragma once
 
 #include "spanstep/error.h"
@@ -9,6 +9,8 @@
 #include "spanstep/rules.h"
 #include "spanstep/runtime.h"
 #include "spanstep/schedule.h"
+#include "spanstep/shard.h"
 #include "spanstep/state.h"
+#include "spanstep/transport.h"
 #include "spanstep/update.h"
 #include "spanstep/view.h"

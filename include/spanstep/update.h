@@ -6,6 +6,7 @@
 #include <span>
 
 #include "spanstep/runtime.h"
+#include "spanstep/shard.h"
 #include "spanstep/state.h"
 
 namespace spanstep {
@@ -27,6 +28,9 @@ struct UpdateOptions {
   /// with its own `part` and scratch, and does a share that depends on no other.
   int part = 0;
   int parts = 1;
+  /// If given, the weights, gradient, output and state are this shard's, and get the values that
+  /// they would as part of the whole.
+  const Shard* shard = nullptr;
 };
 
 /// The scratch that `update` needs for any weights of this shape, under these options.

@@ -1,4 +1,5 @@
 #include "c_api/optimizer.h"
+#include "optim/options.h"
 #include "runtime/json_options.h"
 
 using namespace spanstep;
@@ -8,8 +9,7 @@ namespace {
 
 LoadOptions parse_load_options(const char* json) {
   LoadOptions options;
-  JsonOptions("load", json)
-      .read("load", {{"partial", &options.partial}, {"keep_options", &options.keep_options}});
+  JsonOptions("load", json).read("load", fields_of(options));
   return options;
 }
 

@@ -7,12 +7,12 @@
 using namespace spanstep;
 using namespace spanstep::c_api;
 
-namespace {
-
-OptimizerOptions parse_options(const char* json, OptimizerOptions options) {
+OptimizerOptions c_api::parse_options(const char* json, OptimizerOptions options) {
   JsonOptions("optimizer", json).read("optimizer", fields_of(options));
   return options;
 }
+
+namespace {
 
 template <class Id>
 void give(Id id, int64_t* out) {

@@ -15,6 +15,9 @@ struct spanstep_optimizer {
 
 namespace spanstep::c_api {
 
+/// `options`, with those that `json` gives.
+OptimizerOptions parse_options(const char* json, OptimizerOptions options);
+
 template <class Handle, class Body>
 spanstep_status with(Handle* handle, Body body) {
   return guarded([&] { return body(required(handle, "optimizer").optimizer); });

@@ -1,3 +1,5 @@
+#include "c_api/rule.h"
+
 #include <memory>
 
 #include "c_api/boundary.h"
@@ -5,15 +7,9 @@
 #include "optim/rule_json.h"
 #include "runtime/cpu.h"
 #include "spanstep/schedule.h"
-#include "spanstep/update.h"
 
 using namespace spanstep;
 using namespace spanstep::c_api;
-
-struct spanstep_rule {
-  Rule rule;
-  UpdateOptions options;
-};
 
 spanstep_state c_api::to_c(const State& state) {
   spanstep_state result = {};
@@ -60,6 +56,7 @@ class CallOptions {
     options_.executor = executor_.or_null();
     options_.part = given->part;
     options_.parts = given->parts;
+    if (given->shard != nullptr) options_.shard = &(shard_ = from_c(*given->shard));
   }
   CallOptions(const CallOptions&) = delete;
 
@@ -67,6 +64,7 @@ class CallOptions {
 
  private:
   HostExecutor executor_;
+  Shard shard_;
   UpdateOptions options_;
 };
 

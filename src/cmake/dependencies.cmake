@@ -1,4 +1,4 @@
-# The library's dependencies are headers only, and none of them shows in its interface.
+# Eigen, Highway and nlohmann/json are used as headers only, and do not show in the interface.
 
 # Sets `variable` to the directory that holds `header`, or stops and names what to install.
 function(spanstep_find_header variable header package)
@@ -27,6 +27,13 @@ spanstep_find_header(SPANSTEP_JSON_DIR nlohmann/json.hpp nlohmann-json3-dev)
 spanstep_check_version(Eigen ${SPANSTEP_EIGEN_DIR}/Eigen/src/Core/util/Macros.h
                        "EIGEN_(WORLD|MAJOR|MINOR)_VERSION" 3.4.0)
 spanstep_check_version(Highway ${SPANSTEP_HIGHWAY_DIR}/hwy/highway.h "HWY_(MAJOR|MINOR|PATCH)" 1.0.3)
+
+if(SPANSTEP_MPI)
+  find_package(MPI COMPONENTS C)
+  if(NOT MPI_C_FOUND)
+    message(FATAL_ERROR "SPANSTEP_MPI needs MPI. Install it (Debian and Ubuntu: libopenmpi-dev).")
+  endif()
+endif()
 
 if(SPANSTEP_OPENMP)
   find_package(OpenMP COMPONENTS CXX)

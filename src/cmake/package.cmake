@@ -19,13 +19,6 @@ if(SPANSTEP_OPENMP)
 endif()
 target_link_libraries(spanstep PRIVATE ${runtime})
 
-# The same library without the demand for C++20, for hosts that use only the C interface.
-add_library(spanstep_c INTERFACE)
-add_library(spanstep::c ALIAS spanstep_c)
-set_target_properties(spanstep_c PROPERTIES EXPORT_NAME c)
-target_include_directories(spanstep_c INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(spanstep_c INTERFACE $<LINK_ONLY:spanstep::spanstep>)
-
 if(NOT SPANSTEP_INSTALL)
   return()
 endif()
@@ -35,7 +28,8 @@ include(GNUInstallDirs)
 set(config_dir ${CMAKE_INSTALL_LIBDIR}/cmake/spanstep)
 install(TARGETS spanstep spanstep_c EXPORT spanstep INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/spanstep TYPE INCLUDE)
-install(EXPORT spanstep NAMESPACE spanstep:: FILE spanstepConfig.cmake DESTINATION ${config_dir})
+install(EXPORT spanstep NAMESPACE spanstep:: FILE core.cmake DESTINATION ${config_dir})
+install(FILES cmake/spanstepConfig.cmake DESTINATION ${config_dir})
 write_basic_package_version_file(spanstepConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/spanstepConfigVersion.cmake DESTINATION ${config_dir})
 

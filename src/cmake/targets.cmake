@@ -45,6 +45,26 @@ function(spanstep_internal_target target)
                         CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 endfunction()
 
+# Makes `target` a library that hosts link as spanstep::NAME. As spanstep::C_NAME it does not demand
+# C++20, for hosts that use only the C interface.
+function(spanstep_public_library target name c_name)
+  spanstep_internal_target(${target})
+  set(includes $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  target_include_directories(${target} PUBLIC ${includes})
+  target_compile_features(${target} INTERFACE cxx_std_20)
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name} VERSION ${PROJECT_VERSION}
+                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+                        ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+                        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  add_library(spanstep::${name} ALIAS ${target})
+
+  add_library(${target}_c INTERFACE)
+  set_target_properties(${target}_c PROPERTIES EXPORT_NAME ${c_name})
+  target_include_directories(${target}_c INTERFACE ${includes})
+  target_link_libraries(${target}_c INTERFACE $<LINK_ONLY:spanstep::${name}>)
+  add_library(spanstep::${c_name} ALIAS ${target}_c)
+endfunction()
+
 # Compiles the sources once per instruction set, and adds the objects to `target`.
 #
 # The linker keeps one copy of a weak symbol, whatever flags it was compiled with. So Eigen and

@@ -130,8 +130,21 @@ double sum_squares(const Lines& source, std::int64_t lines, std::int64_t length)
   return sums[0].total();
 }
 
+void average(const Lines& source, std::int64_t lines, std::int64_t length, float* mean) {
+  const Lines values = source;
+  const auto* first = static_cast<const float*>(values.data);
+  const V count = splat(static_cast<float>(lines));
+  for (std::int64_t i = 0; i < length; i += kLanes) {
+    V sum = load(first + i);
+    for (std::int64_t line = 1; line < lines; ++line) {
+      sum = hn::Add(sum, load(first + line * values.stride + i));
+    }
+    store(hn::Div(sum, count), mean + i);
+  }
+}
+
 }  // namespace
 
-const MemoryKernels kMemoryKernels = {copy, sum_squares};
+const MemoryKernels kMemoryKernels = {copy, sum_squares, average};
 
 }  // namespace spanstep::kernels::SPANSTEP_ISA

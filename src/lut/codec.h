@@ -36,7 +36,7 @@ struct Lut::Codec {
   enum class Task { fit, encode, both };
 
   /// Only what the task makes is written.
-  void quantize(const ConstView& values, Task task, std::uint8_t* codes, float* codebooks);
+  void quantize(const ConstView& values, Task wanted, std::uint8_t* codes, float* codebooks);
 
   float* floats(std::int64_t count) {
     scratch.reserve(count * sizeof(float), {"scratch"});
@@ -50,7 +50,7 @@ struct Lut::Codec {
                                       std::int64_t stride);
 
   /// `out` is [pages, tokens from `first_token` on, dim].
-  void decode(const LutLayout& layout, const std::uint8_t* codes, const float* codebooks,
+  void decode(const LutLayout& shape, const std::uint8_t* codes, const float* codebooks,
               std::int64_t first_token, const Grid& out, const Extents& extent) const;
 
   LutOptions options;

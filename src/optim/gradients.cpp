@@ -55,13 +55,11 @@ void measure_gradients(const Crew& crew, std::span<Job> jobs, bool all) {
 
 Verdict judge_gradients(std::span<const Job> jobs, double grad_scale) {
   Verdict verdict;
-  double squares = 0;
-  for (std::size_t i = 0; i < jobs.size(); ++i) {
-    if (jobs[i].plan == nullptr) continue;
-    squares += jobs[i].squared_norm;
-    if (!verdict.bad_job && is_harmful(jobs[i], grad_scale)) verdict.bad_job = i;
+  for (const Job& job : jobs) {
+    if (job.plan == nullptr) continue;
+    const bool is_first_bad = !verdict.is_bad() && is_harmful(job, grad_scale);
+    verdict.add({job.squared_norm, is_first_bad ? job.param : Verdict::kNone});
   }
-  verdict.norm = std::sqrt(squares) * grad_scale;
   return verdict;
 }
 

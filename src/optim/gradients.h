@@ -1,8 +1,6 @@
 // Passes over the gradients alone.
 #pragma once
 
-#include <optional>
-
 #include "optim/phase.h"
 
 namespace spanstep {
@@ -11,9 +9,17 @@ namespace spanstep {
 void measure_gradients(const Crew& crew, std::span<Job> jobs, bool all);
 
 struct Verdict {
-  double norm = 0;
-  /// The first job whose scaled gradient holds NaN, Inf or a value whose square overflows.
-  std::optional<std::size_t> bad_job = {};
+  static constexpr std::size_t kNone = -1;
+
+  [[nodiscard]] bool is_bad() const { return bad_param != kNone; }
+  void add(const Verdict& other) {
+    squared_norm += other.squared_norm;
+    bad_param = std::min(bad_param, other.bad_param);
+  }
+
+  double squared_norm = 0;  ///< Unscaled.
+  /// The first whose scaled gradient holds NaN, Inf or a value whose square overflows.
+  std::size_t bad_param = kNone;
 };
 
 /// For jobs that have all been measured.

@@ -66,12 +66,13 @@ void check_binding(const Binding& binding, const State& state, std::string_view 
   check_apart(binding.output, state, {"output", name}, name);
 }
 
-Extents piece_of(const Iteration& iteration, const Extents& extent) {
-  if (iteration.tile_size == 0) return {1, extent[1] / iteration.head_splits, extent[2]};
+Extents piece_of(const Iteration& iteration, const Extents& extent, const Shard* shard) {
+  const std::int64_t rows = shard == nullptr ? extent[1] : shard->whole[1];
+  if (iteration.tile_size == 0) return {1, rows / iteration.head_splits, extent[2]};
   return {1, std::min(iteration.tile_size, extent[1]), std::min(iteration.tile_size, extent[2])};
 }
 
-Job::Job(const Plan& rule_plan, const Binding& binding, const State& state) {
+Job::Job(const Plan& rule_plan, const Binding& binding, const State& state, const Shard* shard) {
   if (binding.gradient.rank == 0) return;
   plan = &rule_plan;
   extent = extent_of(binding.weights);
@@ -90,7 +91,10 @@ Job::Job(const Plan& rule_plan, const Binding& binding, const State& state) {
   weights = grid_of(binding.weights, by_columns);
   target = writes_change ? grid_of(binding.output, by_columns) : weights;
   if (!writes_change) master = of_state(kMaster);
-  index = grid_of(row_major(binding.weights), by_columns);
+  const Extents whole = shard == nullptr ? extent : shard->whole;
+  whole_rows = whole[1];
+  index = grid_of({nullptr, DType::f32, 3, extent, {whole[1] * whole[2], whole[2], 1}}, by_columns);
+  if (shard != nullptr) first_index = row_major_index(whole, shard->first);
   sweep = Sweep(binding.gradient);
 
   if (method.memory.capacity > 0) {
@@ -115,7 +119,7 @@ Job::Job(const Plan& rule_plan, const Binding& binding, const State& state) {
       box_cost = volume(tiling.tile());
       break;
     case Method::Unit::piece:
-      tiling = Tiling(extent, piece_of(method.iteration, extent));
+      tiling = Tiling(extent, piece_of(method.iteration, extent, shard));
       box_cost = iteration_cost(method.iteration, tiling.tile());
       break;
   }

@@ -3,6 +3,7 @@
 
 #include "optim/method.h"
 #include "runtime/grid.h"
+#include "spanstep/shard.h"
 
 namespace spanstep {
 
@@ -33,8 +34,16 @@ void check_binding(const Binding& binding, const State& state, std::string_view 
 
 struct Job {
   Job() = default;
-  /// With no gradient the job is idle.
-  Job(const Plan& rule_plan, const Binding& binding, const State& state);
+  /// With no gradient the job is idle. With a shard, the binding and the state are that shard's.
+  Job(const Plan& rule_plan, const Binding& binding, const State& state,
+      const Shard* shard = nullptr);
+
+  /// Takes over what outlasts a binding.
+  void continue_from(const Job& other) {
+    param = other.param;
+    step = other.step;
+    identity = other.identity;
+  }
 
   /// Turns [matrices, rows, columns] into the order of the walk, and back.
   [[nodiscard]] Extents oriented(const Extents& axes) const {
@@ -42,6 +51,7 @@ struct Job {
   }
 
   const Plan* plan = nullptr;  ///< Null if idle.
+  std::size_t param = 0;       ///< Its place in the registry.
   std::int64_t step = 0;       ///< The number of the last step taken.
   std::uint64_t identity = 0;  ///< Tells parameters apart in stochastic rounding.
 
@@ -49,7 +59,8 @@ struct Job {
   /// two are in [matrices, rows, columns], whatever the order of the walk.
   Tiling tiling;
   std::int64_t box_cost = 0;
-  Extents extent = {};  ///< [matrices, rows, columns]
+  Extents extent = {};          ///< [matrices, rows, columns]
+  std::int64_t whole_rows = 0;  ///< Of each matrix; a shard may have fewer.
   bool by_columns = false;
   bool writes_change = false;
 
@@ -59,7 +70,8 @@ struct Job {
   Grid weights;
   Grid target;
   Grid master;
-  Grid index;  ///< The strides of row-major indices.
+  Grid index;  ///< The strides of row-major indices within the whole parameter.
+  std::int64_t first_index = 0;
 
   Grid first_slots;
   Grid second_slots;
@@ -75,7 +87,7 @@ struct Job {
   bool alone = true;  ///< Each piece is one task, not a series of phases.
 };
 
-/// The largest piece of a matrix with these sides, as [1, rows, columns].
-Extents piece_of(const Iteration& iteration, const Extents& extent);
+/// The largest piece, as [1, rows, columns], of a parameter or a shard with these sides.
+Extents piece_of(const Iteration& iteration, const Extents& extent, const Shard* shard = nullptr);
 
 }  // namespace spanstep

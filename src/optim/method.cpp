@@ -30,14 +30,19 @@ Fields fields_of(Precision& precision) {
           {"half_weights", Choice(&precision.half_weights, kHalfWeights)}};
 }
 
+void check_matrix_rule(const Rule& rule, const ConstView& weights, std::string_view name) {
+  if (weights.rank == 1 && method_of(rule).unit != Method::Unit::element) {
+    fail(Subject{"weights", name}, ": ", name_of(rule),
+         " needs a matrix or a stack, not the flat shape ", shape_text(weights),
+         "; put flat parameters in an adamw group, as a recipe does");
+  }
+}
+
 void check_fit(const Rule& rule, const ConstView& weights, std::string_view name) {
+  check_matrix_rule(rule, weights, name);
   const Subject subject = {"weights", name};
   const Method method = method_of(rule);
   if (method.unit == Method::Unit::element) return;
-  if (weights.rank == 1) {
-    fail(subject, ": ", name_of(rule), " needs a matrix or a stack, not the flat shape ",
-         shape_text(weights), "; put flat parameters in an adamw group, as a recipe does");
-  }
   const std::int64_t rows = weights.shape[weights.rank - 2];
   if (rows % method.iteration.head_splits != 0) {
     fail(subject, ": head_splits is ", method.iteration.head_splits, ", but must divide the ", rows,

@@ -90,7 +90,10 @@ void check_convergence(const Muon& rule);
 
 Fields fields_of(Precision& precision);
 
-/// Throws unless the rule can take weights of this shape.
+/// Throws for flat weights under a rule that needs rows.
+void check_matrix_rule(const Rule& rule, const ConstView& weights, std::string_view name);
+
+/// Throws unless the rule can take a whole parameter of this shape.
 void check_fit(const Rule& rule, const ConstView& weights, std::string_view name);
 
 inline kernels::Average average_with(double beta) {

@@ -10,6 +10,13 @@ Optimizer::Optimizer(const OptimizerOptions& options) : registry_(std::make_uniq
   set_options(options);
 }
 
+Optimizer::Optimizer(std::unique_ptr<Transport> transport, const OptimizerOptions& options)
+    : registry_(std::make_unique<Registry>()) {
+  if (!transport) fail("the transport is a null pointer");
+  registry_->sharding = std::make_unique<Sharding>(*registry_, std::move(transport));
+  registry_->sharding->collective().run([&] { set_options(options); });
+}
+
 Optimizer::Optimizer(Optimizer&& other) noexcept = default;
 Optimizer& Optimizer::operator=(Optimizer&& other) noexcept = default;
 Optimizer::~Optimizer() = default;
@@ -88,22 +95,14 @@ void Optimizer::set_step_count(ParamId param, std::int64_t steps) {
 
 void Optimizer::set_options(const OptimizerOptions& options) { registry_->configure(options); }
 
-StepReport Optimizer::step(const StepOptions& options) {
-  return registry_->step(registry_->jobs, options);
-}
+StepReport Optimizer::step(const StepOptions& options) { return registry_->step({}, options); }
 
 StepReport Optimizer::step_param(ParamId param, const StepOptions& options) {
-  const std::size_t index = registry_->index_of(param);
-  if (registry_->options.max_grad_norm) {
-    fail(
-        "step_param cannot honor max_grad_norm, which needs every gradient; unset it, and clip "
-        "through grad_scale");
-  }
-  return registry_->step(std::span(registry_->jobs).subspan(index, 1), options);
+  return registry_->step(param, options);
 }
 
 StepReport Optimizer::check_gradients(double grad_scale) {
-  return registry_->inspect(registry_->assemble({.grad_scale = grad_scale}), registry_->jobs, true);
+  return registry_->check_gradients(grad_scale);
 }
 
 void Optimizer::zero_grad() {
@@ -113,6 +112,7 @@ void Optimizer::zero_grad() {
     }
   }
   registry_->check_claims();
+  registry_->reserve_scratch();
   zero_gradients(registry_->assemble({}), registry_->jobs);
 }
 
@@ -160,7 +160,15 @@ std::int64_t Optimizer::step_count(ParamId param) const {
 }
 
 const State& Optimizer::state(ParamId param) const {
+  if (registry_->sharding) {
+    fail_as(ErrorCode::unsupported, Subject{"state", name(param)},
+            ": it is divided among the ranks; a checkpoint has it whole");
+  }
   return registry_->params[registry_->index_of(param)].state;
+}
+
+std::vector<Shard> Optimizer::shards() const {
+  return registry_->sharding ? registry_->sharding->shards() : std::vector<Shard>();
 }
 
 std::optional<ParamStats> Optimizer::stats(ParamId param) const {

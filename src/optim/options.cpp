@@ -1,9 +1,16 @@
 #include "optim/options.h"
 
+#include "optim/shard/collective.h"
+
 namespace spanstep {
 
 Fields fields_of(OptimizerOptions& options) {
-  return runtime_fields(options.threads, options.isa).append_all(stored_fields(options));
+  return runtime_fields(options.threads, options.isa).append_all(shared_fields(options));
+}
+
+Fields shared_fields(OptimizerOptions& options) {
+  return stored_fields(options).append(
+      {{"bucket_bytes", &options.bucket_bytes, between(1024, kMaxMessageBytes)}});
 }
 
 Fields stored_fields(OptimizerOptions& options) {
@@ -14,6 +21,10 @@ Fields stored_fields(OptimizerOptions& options) {
 
 Fields fields_of(StepOptions& options) {
   return {{"lr_scale", &options.lr_scale}, {"grad_scale", &options.grad_scale}};
+}
+
+Fields fields_of(LoadOptions& options) {
+  return {{"partial", &options.partial}, {"keep_options", &options.keep_options}};
 }
 
 Fields fields_of(UpdateOptions& options) {

@@ -8,9 +8,12 @@
 namespace spanstep {
 
 Fields fields_of(OptimizerOptions& options);
+/// Those that the ranks of a sharded optimizer must agree on.
+Fields shared_fields(OptimizerOptions& options);
 /// Those that a step's result depends on, and that checkpoints therefore keep.
 Fields stored_fields(OptimizerOptions& options);
 Fields fields_of(StepOptions& options);
+Fields fields_of(LoadOptions& options);
 Fields fields_of(UpdateOptions& options);
 Fields fields_of(Recipe& recipe);
 

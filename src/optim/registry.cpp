@@ -1,9 +1,7 @@
 #include "optim/registry.h"
 
-#include "optim/gradients.h"
 #include "optim/options.h"
 #include "optim/state_check.h"
-#include "optim/step.h"
 #include "runtime/cpu.h"
 #include "runtime/names.h"
 #include "runtime/views.h"
@@ -69,6 +67,10 @@ ParamId Registry::add(GroupId group_id, std::string_view name, const View& weigh
     }
   }
   if (host_state != nullptr) {
+    if (sharding) {
+      fail_as(ErrorCode::unsupported, Subject{"state", name},
+              ": a sharded optimizer holds its own");
+    }
     check_state(*host_state, param.state, weights, name);
     param.state = *host_state;
     for (const Parameter& other : params) {
@@ -77,7 +79,7 @@ ParamId Registry::add(GroupId group_id, std::string_view name, const View& weigh
           check_apart(tensor.view, other.state, {tensor.name, name}, other.name);
       }
     }
-  } else {
+  } else if (!sharding) {
     param.memory = Buffer(param.state.bytes(), {"state", name});
     param.state.place(param.memory.span());
   }
@@ -94,7 +96,8 @@ ParamId Registry::add(GroupId group_id, std::string_view name, const View& weigh
     throw;
   }
   claims.push_back({range, index});
-  jobs.emplace_back().identity = hash_name(name);
+  jobs.emplace_back().param = index;
+  jobs.back().identity = hash_name(name);
   rebuild_job(index);
   needs.reset();
   return ParamId(index);
@@ -116,6 +119,7 @@ void Registry::check_rule(GroupId group, const Rule& rule) const {
            "parameters");
     }
   }
+  if (sharding) sharding->check_rule(group, rule);
 }
 
 void Registry::adopt_rule(GroupId group, Rule& rule) {
@@ -142,16 +146,20 @@ void Registry::rebind(std::size_t param, const Binding& binding) {
 
 void Registry::rebuild_job(std::size_t param) {
   const Parameter& source = params[param];
-  Job job(groups[index_of(source.group)].plan, source.binding, source.state);
-  job.step = jobs[param].step;
-  job.identity = jobs[param].identity;
+  Job job(group_of(source).plan, source.binding, source.state);
+  job.continue_from(jobs[param]);
   jobs[param] = job;
 }
 
 ScratchNeeds Registry::count_needs() const {
   ScratchNeeds result;
   for (const Parameter& param : params) {
-    result.add(groups[index_of(param.group)].plan.method, param.binding.weights);
+    result.add(group_of(param).plan.method, param.binding.weights);
+  }
+  for (const Shard& shard : sharding ? sharding->shards() : std::vector<Shard>()) {
+    if (shard.rank != sharding->collective().rank()) continue;
+    const Parameter& param = params[shard.param];
+    result.add(group_of(param).plan.method, shard.of(param.binding.weights), &shard);
   }
   return result;
 }
@@ -174,71 +182,6 @@ void Registry::check_claims() {
     }
   }
   weights_moved = false;
-}
-
-Crew Registry::assemble(const StepOptions& step) {
-  check_options("step", step);
-  if (!needs) needs = count_needs();
-  if (host_scratch.empty()) own_scratch.reserve(needs->bytes(team.workers()), {"scratch"});
-  return {team,
-          {Kernels(isa), step.lr_scale, step.grad_scale, options.seed},
-          needs->carve(host_scratch.empty() ? own_scratch.span() : host_scratch, team.workers())};
-}
-
-StepReport Registry::inspect(const Crew& crew, std::span<Job> some, bool guards) {
-  measure_gradients(crew, some, true);
-  const Verdict verdict = judge_gradients(some, crew.settings.grad_scale);
-  StepReport result = {.grad_norm = verdict.norm};
-  if (guards && verdict.bad_job) {
-    const std::size_t index = &some[*verdict.bad_job] - jobs.data();
-    result.bad_param = ParamId(index);
-    result.bad_param_name = params[index].name;
-  }
-  return result;
-}
-
-void Registry::record_stats(const Crew& crew, std::span<const Job> some, double grad_scale) {
-  for (const Job& job : some) {
-    if (job.plan == nullptr) continue;
-    kernels::ChangeSums total;
-    for (int worker = 0; worker < team.workers(); ++worker) {
-      total.change += crew.settings.changes.of(job, worker)->change;
-      total.weights += crew.settings.changes.of(job, worker)->weights;
-    }
-    // Rounded, because the last digits of the sums depend on which worker took which task.
-    const auto root = [&](double divisor) {
-      return total.change == 0 ? 0 : static_cast<float>(std::sqrt(total.change / divisor));
-    };
-    params[&job - jobs.data()].stats = {std::sqrt(job.squared_norm) * grad_scale,
-                                        root(static_cast<double>(volume(job.extent))),
-                                        root(total.weights)};
-  }
-}
-
-StepReport Registry::step(std::span<Job> some, const StepOptions& step) {
-  check_whole();
-  check_claims();
-  Crew crew = assemble(step);
-  report = {};
-  if (options.check_finite || options.max_grad_norm) {
-    report = inspect(crew, some, options.check_finite);
-    if (report.bad_param) return report;
-  } else if (step.collect_stats || std::ranges::any_of(groups, [](const Group& g) {
-               return g.plan.method.memory.capacity > 0;
-             })) {
-    measure_gradients(crew, some, step.collect_stats);
-  }
-  if (options.max_grad_norm) {
-    crew.settings.grad_scale *= std::min(1.0, *options.max_grad_norm / (*report.grad_norm + 1e-6));
-  }
-  if (step.collect_stats) {
-    std::fill_n(crew.scratch.changes, team.workers() * some.size(), kernels::ChangeSums());
-    crew.settings.changes = {crew.scratch.changes, some.data(), some.size()};
-  }
-  take_step(crew, some);
-  if (step.collect_stats) record_stats(crew, some, step.grad_scale);
-  report.applied = true;
-  return report;
 }
 
 }  // namespace spanstep

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "optim/phase.h"
+#include "optim/shard/sharding.h"
 #include "runtime/overlap.h"
 #include "spanstep/optimizer.h"
 
@@ -23,13 +23,27 @@ struct Group {
   Plan plan;
 };
 
+/// The sums of squares behind `ParamStats`.
+struct StatSums {
+  void add(const StatSums& other) {
+    gradient += other.gradient;
+    change += other.change;
+    weights += other.weights;
+  }
+
+  double gradient = 0;
+  double change = 0;
+  double weights = 0;
+};
+
 struct Parameter {
   std::string name;
   GroupId group = {};
   Binding binding;
   bool gradient_is_writable = false;
   State state;
-  Buffer memory;  ///< Empty if the state is the host's.
+  Buffer memory;  ///< Empty if the state is the host's, or sharded.
+  StatSums sums = {};
   std::optional<ParamStats> stats = {};
   bool damaged = false;  ///< By a load whose file failed between its two readings.
 };
@@ -45,6 +59,9 @@ struct Registry {
 
   [[nodiscard]] std::size_t index_of(GroupId group) const;
   [[nodiscard]] std::size_t index_of(ParamId param) const;
+  [[nodiscard]] const Group& group_of(const Parameter& param) const {
+    return groups[static_cast<std::size_t>(param.group)];
+  }
 
   ParamId add(GroupId group, std::string_view name, const View& weights, const Gradient& gradient,
               const State* host_state);
@@ -60,9 +77,12 @@ struct Registry {
   [[nodiscard]] ScratchNeeds count_needs() const;
 
   /// Does all that can fail before a pass over the parameters.
-  Crew assemble(const StepOptions& step);
-  StepReport inspect(const Crew& crew, std::span<Job> some, bool guards);
-  StepReport step(std::span<Job> some, const StepOptions& step);
+  void reserve_scratch();
+  [[nodiscard]] Crew assemble(const StepOptions& step) const;
+
+  StepReport check_gradients(double grad_scale);
+  /// Of one parameter, or of all.
+  StepReport step(std::optional<ParamId> only, StepOptions step);
 
   OptimizerOptions options;
   Team team{1, nullptr};
@@ -83,8 +103,15 @@ struct Registry {
   std::span<std::byte> host_scratch;
   StepReport report;
 
+  std::unique_ptr<Sharding> sharding;  ///< Null for an ordinary optimizer.
+
  private:
-  void record_stats(const Crew& crew, std::span<const Job> some, double grad_scale);
+  /// Runs the checks of a call that is collective if the optimizer is sharded.
+  template <class MakeCall, class Checks>
+  void begin(MakeCall make_call, Checks checks);
+  StepReport inspect(const Crew& crew, std::span<Job> work, bool guards);
+  void record_stats(const Crew& crew, std::span<const Job> chosen, std::span<const Job> work,
+                    double grad_scale);
 };
 
 }  // namespace spanstep

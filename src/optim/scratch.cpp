@@ -2,7 +2,7 @@
 
 namespace spanstep {
 
-void ScratchNeeds::add(const Method& method, const ConstView& weights) {
+void ScratchNeeds::add(const Method& method, const ConstView& weights, const Shard* shard) {
   ++jobs_;
   const Extents extent = extent_of(weights);
   if (volume(extent) == 0) return;
@@ -14,7 +14,7 @@ void ScratchNeeds::add(const Method& method, const ConstView& weights) {
     const std::int64_t values = std::min(extent[1] * extent[2], kCrossValues);
     work_bytes_ = std::max(work_bytes_, round_up(values * size_of(DType::f32), kCacheLine));
   } else if (method.unit == Method::Unit::piece) {
-    const Extents piece = piece_of(method.iteration, extent);
+    const Extents piece = piece_of(method.iteration, extent, shard);
     Carver counter;
     const PieceScratch counted(counter, piece);
     shared_piece_bytes_ = std::max(shared_piece_bytes_, counter.bytes());

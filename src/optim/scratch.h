@@ -15,7 +15,7 @@ struct Scratch {
 
 class ScratchNeeds {
  public:
-  void add(const Method& method, const ConstView& weights);
+  void add(const Method& method, const ConstView& weights, const Shard* shard = nullptr);
 
   [[nodiscard]] std::size_t bytes(int workers) const;
 

@@ -49,7 +49,7 @@ State::State(const Rule& rule, const ConstView& weights, const Precision& precis
   validate(rule);
   check_options("precision", precision);
   check_shape(weights, {"weights"});
-  check_fit(rule, weights, {});
+  check_matrix_rule(rule, weights, {});
   const bool by_columns = is_column_major(weights);
   const auto add = [&](std::string_view name, const View& view) {
     check_shape(view, {name});
@@ -123,7 +123,7 @@ View first_slot(const View& slots, const ConstView& weights) {
 void check_apart(const ConstView& view, const State& state, const Subject& subject,
                  std::string_view owner) {
   for (const StateTensor& tensor : state.tensors()) {
-    if (overlaps(view, tensor.view))
+    if (tensor.view.data != nullptr && overlaps(view, tensor.view))
       fail(subject, ": it shares memory with ", Subject{tensor.name, owner});
   }
 }

@@ -64,7 +64,7 @@ void update_rows(const Job& job, std::int64_t task, RowPass pass, std::byte* wor
   kernels::RowKernel* kernel = worker.kernels().rules.*job.plan->method.row_kernel;
   const Box box = job.tiling.box(task);
   const std::int64_t parts = job.tiling.counts()[2];
-  kernels::Rows rows = {pass, job.by_columns, job.extent[1], job.extent[2], nullptr, parts};
+  kernels::Rows rows = {pass, job.by_columns, job.whole_rows, job.extent[2], nullptr, parts};
   const Touch touch = pass == RowPass::measure ? Touch::gradient : Touch::all;
   worker.for_each_block(job, {job.oriented(box.first), job.oriented(box.size)}, touch,
                         [&](kernels::Block& block, std::int64_t matrix) {

@@ -2,6 +2,7 @@
 
 #include "optim/gradients.h"
 #include "optim/options.h"
+#include "optim/shard/plan.h"
 #include "optim/state_check.h"
 #include "optim/step.h"
 #include "runtime/cpu.h"
@@ -19,12 +20,16 @@ Team team_for(const UpdateOptions& options) {
   return options.parts > 1 ? Team(1, nullptr) : Team(options.threads, options.executor);
 }
 
-ScratchNeeds needs_of(const Rule& rule, const ConstView& weights) {
+ScratchNeeds needs_of(const Rule& rule, const ConstView& weights, const Shard* shard) {
   validate(rule);
   check_shape(weights, {"weights"});
-  check_fit(rule, weights, {});
+  if (shard == nullptr) {
+    check_fit(rule, weights, {});
+  } else {
+    check_shard(rule, weights, *shard, {});
+  }
   ScratchNeeds needs;
-  needs.add(method_of(rule), weights);
+  needs.add(method_of(rule), weights, shard);
   return needs;
 }
 
@@ -32,13 +37,13 @@ ScratchNeeds needs_of(const Rule& rule, const ConstView& weights) {
 
 std::size_t scratch_bytes(const Rule& rule, const ConstView& weights,
                           const UpdateOptions& options) {
-  return needs_of(rule, weights).bytes(team_for(options).workers());
+  return needs_of(rule, weights, options.shard).bytes(team_for(options).workers());
 }
 
 bool update(const Rule& rule, const View& weights, const ConstView& gradient, const State& state,
             std::span<std::byte> scratch, std::int64_t step, const UpdateOptions& options) {
   const Team team = team_for(options);
-  const ScratchNeeds needs = needs_of(rule, weights);
+  const ScratchNeeds needs = needs_of(rule, weights, options.shard);
   if (step < 1) fail("update: step is ", step, ", but counts from 1");
   check_writable(weights, {"weights"});
   check_shape(gradient, {"gradient"});
@@ -56,12 +61,12 @@ bool update(const Rule& rule, const View& weights, const ConstView& gradient, co
       needs.carve(scratch, team.workers())};
 
   const Plan plan(rule);
-  Job job(plan, binding, state);
+  Job job(plan, binding, state, options.shard);
   job.step = step - 1;
   const std::span jobs(&job, 1);
   if (options.check_finite || options.part == 0)
     measure_gradients(crew, jobs, options.check_finite);
-  if (options.check_finite && judge_gradients(jobs, options.grad_scale).bad_job) return false;
+  if (options.check_finite && judge_gradients(jobs, options.grad_scale).is_bad()) return false;
   take_step(crew, jobs, {options.part, options.parts});
   return true;
 }

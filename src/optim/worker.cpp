@@ -12,7 +12,8 @@ std::uint64_t scramble(std::uint64_t x) {
 
 kernels::Noise noise_at(const Job& job, const Extents& at, std::uint64_t seed) {
   const std::uint64_t key = scramble(scramble(scramble(seed) + job.identity) + job.step);
-  return {static_cast<std::uint32_t>(key), static_cast<std::uint32_t>(job.index.offset(at)),
+  return {static_cast<std::uint32_t>(key),
+          static_cast<std::uint32_t>(job.first_index + job.index.offset(at)),
           static_cast<std::uint32_t>(job.index.strides[1]),
           static_cast<std::uint32_t>(job.index.strides[2])};
 }

@@ -60,13 +60,15 @@ Source::Source(const fs::path& path)
 }
 
 Source::Source(std::span<const std::byte> memory)
-    : name_("the buffer"), memory_(memory), size_(std::ssize(memory)) {}
+    : Source("the buffer", std::ssize(memory), [memory](std::int64_t offset, auto bytes) {
+        std::ranges::copy(memory.subspan(offset, bytes.size()), bytes.begin());
+      }) {}
+
+Source::Source(std::string name, std::int64_t size, Reader reader)
+    : name_(std::move(name)), size_(size), reader_(std::move(reader)) {}
 
 void Source::read(std::int64_t offset, std::span<std::byte> bytes) const {
-  if (file_.get() < 0) {
-    std::ranges::copy(memory_.subspan(offset, bytes.size()), bytes.begin());
-    return;
-  }
+  if (reader_) return reader_(offset, bytes);
   move_all(bytes.size(), "read", name_, [&](std::size_t done) {
     return pread(file_.get(), bytes.data() + done, bytes.size() - done,
                  offset + static_cast<off_t>(done));

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 
@@ -30,6 +31,9 @@ class Source {
   /// Stays the same file, even if its path is replaced meanwhile.
   explicit Source(const std::filesystem::path& path);
   explicit Source(std::span<const std::byte> memory);
+  /// Bytes from anywhere else.
+  using Reader = std::function<void(std::int64_t offset, std::span<std::byte> bytes)>;
+  Source(std::string name, std::int64_t size, Reader reader);
 
   /// For messages: the path, or "the buffer".
   [[nodiscard]] const std::string& name() const { return name_; }
@@ -41,8 +45,8 @@ class Source {
  private:
   std::string name_;
   Descriptor file_;
-  std::span<const std::byte> memory_;
   std::int64_t size_ = 0;
+  Reader reader_;  ///< Empty for a file.
 };
 
 class Sink {

@@ -36,6 +36,29 @@ constexpr std::int64_t volume(const Extents& size) { return size[0] * size[1] * 
 
 constexpr Extents swap_lines(const Extents& axes) { return {axes[0], axes[2], axes[1]}; }
 
+constexpr std::int64_t row_major_index(const Extents& extent, const Extents& at) {
+  return (at[0] * extent[1] + at[1]) * extent[2] + at[2];
+}
+
+/// Calls `visit(box)` for the at most five boxes that hold the row-major indices [begin, end).
+template <class Visit>
+void for_each_run(const Extents& extent, std::int64_t begin, std::int64_t end, Visit visit) {
+  const std::int64_t length = extent[2];
+  const std::int64_t area = extent[1] * length;
+  while (begin < end) {
+    const std::int64_t left = end - begin;
+    Box box = {{begin / area, begin % area / length, begin % length},
+               {left / area, extent[1], length}};
+    if (box.first[2] > 0 || left < length) {
+      box.size = {1, 1, std::min(left, length - box.first[2])};
+    } else if (box.first[1] > 0 || left < area) {
+      box.size = {1, std::min(left / length, extent[1] - box.first[1]), length};
+    }
+    visit(box);
+    begin += volume(box.size);
+  }
+}
+
 /// [matrices, rows, columns]; a flat view is one row.
 Extents extent_of(const ConstView& view);
 

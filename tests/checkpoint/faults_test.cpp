@@ -197,9 +197,9 @@ TEST_CASE("a save that is killed, or refused space, leaves a whole checkpoint") 
   std::mt19937 random(5);
   for (int round = 0; round < 100; ++round) {
     const pid_t child = fork();
-    for (int turn = 1; child == 0; ++turn) {
-      if (turn == 10000) _exit(0);
-      rigs[turn % 2].optimizer.save(path);
+    if (child == 0) {
+      for (int turn = 1; turn < 10000; ++turn) rigs[turn % 2].optimizer.save(path);
+      _exit(0);
     }
     REQUIRE(child > 0);
     usleep(random() % 20000);

@@ -55,6 +55,16 @@ case $way in
         fi
       done
     done ;;
+  mpi)
+    cp "$source/docs/examples/data_parallel.c" consumer.c
+    configure C 'find_package(spanstep 0.1 REQUIRED COMPONENTS mpi)
+      link_libraries(spanstep::mpi_c)' -DCMAKE_PREFIX_PATH="$work/prefix"
+    cmake --build out
+    "$source/bench/local_mpirun" 2 out/consumer
+    read -ra flags < <(pkg-config --cflags --libs spanstep-mpi)
+    mpicc -std=c99 consumer.c "${flags[@]}" -o plain
+    "$source/bench/local_mpirun" 2 ./plain
+    if nm "$(find prefix -name libspanstep.a)" | grep ' MPI_'; then exit 1; fi ;;
   add_subdirectory)
     configure 'C CXX' "add_subdirectory([[$source]] spanstep)"
     grep -q '^CMAKE_BUILD_TYPE:STRING=$' out/CMakeCache.txt

@@ -32,7 +32,7 @@ inline Bytes safetensors_file(const std::string& header, std::span<const std::by
 struct Network {
   void add(spanstep::GroupId group, const std::string& name, const Shape& shape,
            spanstep::DType dtype = spanstep::DType::f32) {
-    const auto seed = static_cast<std::uint64_t>(name[0]);
+    const auto seed = std::uint64_t{static_cast<unsigned char>(name[0])};
     const Tensor& weights =
         tensors.emplace_back(shape, gaussian(count_of(shape), seed, 0.1F), dtype);
     optimizer.add(group, name, weights.view,

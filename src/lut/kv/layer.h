@@ -22,7 +22,8 @@ struct ExactRun {
 };
 
 struct KvCache::Layer {
-  explicit Layer(const KvOptions& checked);
+  /// The options have been checked.
+  explicit Layer(const KvOptions& o);
 
   /// A lane is one head's keys, or its values: 2 * head + side.
   [[nodiscard]] std::int64_t lanes() const { return 2 * options.kv_heads; }

@@ -1,5 +1,6 @@
 #include "optim/checkpoint/contents.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -49,7 +50,7 @@ std::optional<DType> state_type(const Entry& entry) {
                                     : std::optional(DType(type - kStoredTypes.begin()));
 }
 
-Contents::Contents(const Source& source, const Shuttle& shuttle)
+Contents::Contents(const Source& source, std::span<std::byte> buffer)
     : header(safetensors::read_header(source)) {
   check_version(source);
   std::optional<Checksum> checksum;
@@ -63,8 +64,7 @@ Contents::Contents(const Source& source, const Shuttle& shuttle)
     const std::optional<DType> dtype = state_type(entry);
     std::uint32_t& crc = crcs[&entry];
     for (std::int64_t at = entry.begin; at < entry.end;) {
-      const auto part =
-          shuttle.buffer().first(std::min(std::ssize(shuttle.buffer()), entry.end - at));
+      const auto part = buffer.first(std::min(std::ssize(buffer), entry.end - at));
       source.read(header.data_start + at, part);
       at += std::ssize(part);
       if (label == kStep) param.step = step_in(entry, part.data());

@@ -15,7 +15,7 @@ struct StoredParam {
 class Contents {
  public:
   /// Reads every byte. Throws if the source is corrupt or from a later version.
-  Contents(const Source& source, const Shuttle& shuttle);
+  Contents(const Source& source, std::span<std::byte> buffer);
 
   /// Whether spanstep wrote it. Only then are there `groups` and `options`.
   [[nodiscard]] bool is_native() const { return header.metadata.contains(kVersionKey); }

@@ -1,7 +1,6 @@
 // What saving and loading agree on. docs/checkpoints.md specifies it.
 #pragma once
 
-#include "kernels/grid_lines.h"
 #include "optim/checkpoint/safetensors.h"
 #include "optim/options.h"
 
@@ -31,44 +30,6 @@ class Checksum {
 
  private:
   std::uint32_t crc_ = 0;
-};
-
-/// Moves tensors between their views and the dense row-major form, a bounded part at a time.
-class Shuttle {
- public:
-  enum Direction { from_view, to_view };
-  static constexpr std::int64_t kValues = 1 << 16;
-
-  explicit Shuttle(Isa isa) : kernels_(kernels::memory_kernels(isa)) {}
-
-  [[nodiscard]] std::span<std::byte> buffer() const { return buffer_.span(); }
-
-  /// Calls `visit(offset, bytes)` for each part in turn: after it is copied from the view, or
-  /// before it is copied to it.
-  template <class Visit>
-  void move(const View& view, DType stored, Direction direction, Visit visit) const {
-    const Grid grid = grid_of(view);
-    const Tiling parts = Tiling::of_volume(extent_of(view), kValues);
-    std::int64_t offset = 0;
-    for (std::int64_t index = 0; index < parts.count(); ++index) {
-      const auto [first, size] = parts.box(index);
-      const Grid dense = {buffer().data(), stored, {size[1] * size[2], size[2], 1}};
-      const std::span<std::byte> bytes = buffer().first(volume(size) * size_of(stored));
-      if (direction == to_view) visit(offset, bytes);
-      for (std::int64_t matrix = 0; matrix < size[0]; ++matrix) {
-        const kernels::Lines ours = lines_at(dense, {matrix, 0, 0});
-        const kernels::Lines theirs = lines_at(grid, {first[0] + matrix, first[1], first[2]});
-        kernels_.copy(direction == to_view ? ours : theirs, direction == to_view ? theirs : ours,
-                      size[1], size[2]);
-      }
-      if (direction == from_view) visit(offset, bytes);
-      offset += std::ssize(bytes);
-    }
-  }
-
- private:
-  const kernels::MemoryKernels& kernels_;
-  Buffer buffer_{kValues * sizeof(float), {"a checkpoint's buffer"}};
 };
 
 }  // namespace spanstep::checkpoint

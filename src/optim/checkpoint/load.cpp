@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "optim/checkpoint/contents.h"
-#include "optim/registry.h"
+#include "optim/checkpoint/shuttle.h"
 #include "optim/rule_json.h"
 #include "optim/state_check.h"
 #include "runtime/crc32.h"
@@ -34,12 +34,13 @@ class Loader {
       : registry_(registry),
         source_(source),
         options_(options),
-        shuttle_(registry.isa),
-        contents_(source, shuttle_) {}
+        shuttle_(registry),
+        contents_(source, shuttle_.buffer()) {}
 
   LoadReport run() {
     match_params();
     if (contents_.is_native() && !options_.keep_options) match_groups();
+    if (registry_.sharding) registry_.sharding->collective().sync();
     apply();
     return std::move(report_);
   }
@@ -141,10 +142,10 @@ class Loader {
   }
 
   /// With no entry, zeros.
-  void fill(const View& view, const safetensors::Entry* entry) const {
+  void fill(std::size_t param, const StateTensor& tensor, const safetensors::Entry* entry) const {
     std::uint32_t crc = 0;
-    shuttle_.move(view, entry == nullptr ? view.dtype : *state_type(*entry), Shuttle::to_view,
-                  [&](std::int64_t offset, std::span<std::byte> part) {
+    shuttle_.move(param, tensor.name, entry == nullptr ? tensor.view.dtype : *state_type(*entry),
+                  Direction::to_view, [&](std::int64_t offset, std::span<std::byte> part) {
                     if (entry == nullptr) {
                       std::ranges::fill(part, std::byte{0});
                     } else {
@@ -168,9 +169,9 @@ class Loader {
   void apply() {
     mark_matches(true);
     for (const auto& [index, stored] : matches_) {
-      for (const auto& [label, view] : registry_.params[index].state.tensors()) {
-        const auto tensor = stored->tensors.find(label);
-        fill(view, tensor == stored->tensors.end() ? nullptr : tensor->second);
+      for (const StateTensor& tensor : registry_.params[index].state.tensors()) {
+        const auto entry = stored->tensors.find(tensor.name);
+        fill(index, tensor, entry == stored->tensors.end() ? nullptr : entry->second);
       }
       registry_.jobs[index].step = stored->step.value_or(0);
     }
@@ -193,14 +194,39 @@ class Loader {
   LoadReport report_;
 };
 
+/// Of a sharded optimizer's ranks the first alone reads, and passes each part on. So all judge the
+/// same bytes, and need no common file system.
+template <class Origin>
+LoadReport load_from(Registry& registry, const Origin& origin, LoadOptions options) {
+  if (!registry.sharding) return Loader(registry, Source(origin), options).run();
+  Collective& collective = registry.sharding->collective();
+  std::optional<Source> source;
+  registry.sharding->begin({"load", fields_of(options)}, [&] {
+    if (collective.rank() == 0) source.emplace(origin);
+  });
+  LoadReport report;
+  collective.run([&] {
+    std::int64_t size = source ? source->size() : 0;
+    collective.broadcast(std::as_writable_bytes(std::span(&size, 1)), 0);
+    const Source relay(collective.text_of(0, source ? source->name() : ""), size,
+                       [&](std::int64_t offset, std::span<std::byte> bytes) {
+                         if (source) source->read(offset, bytes);
+                         collective.sync();
+                         collective.broadcast(bytes, 0);
+                       });
+    report = Loader(registry, relay, options).run();
+  });
+  return report;
+}
+
 }  // namespace
 
 LoadReport Optimizer::load(const std::filesystem::path& path, const LoadOptions& options) {
-  return Loader(*registry_, Source(path), options).run();
+  return load_from(*registry_, path, options);
 }
 
 LoadReport Optimizer::load(std::span<const std::byte> memory, const LoadOptions& options) {
-  return Loader(*registry_, Source(memory), options).run();
+  return load_from(*registry_, memory, options);
 }
 
 }  // namespace spanstep

@@ -1,5 +1,5 @@
 #include "optim/checkpoint/format.h"
-#include "optim/registry.h"
+#include "optim/checkpoint/shuttle.h"
 #include "optim/rule_json.h"
 #include "runtime/crc32.h"
 
@@ -10,7 +10,7 @@ using namespace checkpoint;
 
 class Saver {
  public:
-  explicit Saver(const Registry& registry) : shuttle_(registry.isa) {
+  explicit Saver(const Registry& registry) : shuttle_(registry) {
     registry.check_whole();
     Json::Array groups;
     for (const Group& group : registry.groups)
@@ -20,9 +20,9 @@ class Saver {
       const Parameter& param = registry.params[index];
       params[param.name] = {static_cast<std::int64_t>(param.group)};
       for (const auto& [label, view] : param.state.tensors()) {
-        add(param, label, kStoredTypes[static_cast<int>(view.dtype)], view, 0);
+        add(param, kStoredTypes[static_cast<int>(view.dtype)], view, {index, label, view.dtype});
       }
-      add(param, kStep, "I64", {}, registry.jobs[index].step);
+      add(param, "I64", {}, {.label = kStep, .step = registry.jobs[index].step});
     }
     OptimizerOptions options = registry.options;
     header_.metadata = {{kVersionKey, text(kVersion)},
@@ -37,41 +37,46 @@ class Saver {
 
   [[nodiscard]] std::int64_t bytes() const { return header_.data_start + data_bytes_; }
 
-  void write(Sink& sink) {
+  /// A rank without a sink only lends its state.
+  void write(Sink* sink) {
     Checksum checksum(header_);
     for (const auto& [name, content] : contents_) {
       const std::int64_t start = header_.data_start + header_.tensors.at(name).begin;
       std::uint32_t crc = 0;
       const auto put = [&](std::int64_t offset, std::span<const std::byte> part) {
+        if (sink == nullptr) return;
         crc = crc32(part, crc);
-        sink.write(start + offset, part);
+        sink->write(start + offset, part);
       };
-      if (content.view.rank == 0) {
+      if (content.label == kStep) {
         put(0, std::as_bytes(std::span(&content.step, 1)));
       } else {
-        shuttle_.move(content.view, content.view.dtype, Shuttle::from_view, put);
+        shuttle_.move(content.param, content.label, content.dtype, Direction::from_view, put);
       }
       checksum.add(name, crc);
     }
+    if (sink == nullptr) return;
     header_.metadata[kChecksumKey] = checksum.digits();
     const std::string front = encode(header_);
-    sink.write(0, std::as_bytes(std::span(front)));
-    sink.commit();
+    sink->write(0, std::as_bytes(std::span(front)));
+    sink->commit();
   }
 
  private:
   /// A tensor, or else a step count.
   struct Content {
-    View view;
-    std::int64_t step;
+    std::size_t param = 0;
+    std::string_view label;
+    DType dtype = DType::f32;
+    std::int64_t step = 0;
   };
 
-  void add(const Parameter& param, std::string_view label, std::string_view dtype, const View& view,
-           std::int64_t step) {
-    const std::string name = param.name + '.' + std::string(label);
+  void add(const Parameter& param, std::string_view dtype, const View& view,
+           const Content& content) {
+    const std::string name = param.name + '.' + std::string(content.label);
     header_.tensors[name] = {std::string(dtype),
                              {view.shape.begin(), view.shape.begin() + view.rank}};
-    contents_[name] = {view, step};
+    contents_[name] = content;
   }
 
   Shuttle shuttle_;
@@ -80,20 +85,34 @@ class Saver {
   std::int64_t data_bytes_ = 0;
 };
 
+/// `open(bytes)` makes the sink. Of a sharded optimizer's ranks, the first alone has one.
+template <class Open>
+void save_to(Registry& registry, Open open) {
+  std::optional<Saver> saver;
+  const auto prepare = [&] { saver.emplace(registry); };
+  const auto write = [&] {
+    Sink sink = open(saver->bytes());
+    saver->write(&sink);
+  };
+  if (!registry.sharding) {
+    prepare();
+    return write();
+  }
+  registry.sharding->begin({"save"}, prepare);
+  Collective& collective = registry.sharding->collective();
+  collective.run([&] { collective.rank() == 0 ? write() : saver->write(nullptr); });
+}
+
 }  // namespace
 
 std::size_t Optimizer::checkpoint_bytes() const { return Saver(*registry_).bytes(); }
 
 void Optimizer::save(const std::filesystem::path& path) const {
-  Saver saver(*registry_);
-  Sink sink(path);
-  saver.write(sink);
+  save_to(*registry_, [&](std::int64_t) { return Sink(path); });
 }
 
 void Optimizer::save(std::span<std::byte> memory) const {
-  Saver saver(*registry_);
-  Sink sink(memory, saver.bytes());
-  saver.write(sink);
+  save_to(*registry_, [&](std::int64_t bytes) { return Sink(memory, bytes); });
 }
 
 }  // namespace spanstep

@@ -1,0 +1,72 @@
+"""Runs clang-tidy on sources: tidy.py COMPILE_COMMANDS WORK_FOLDER FILE ...
+
+Nearly all of its time goes into system headers, so the files of a folder that share their flags are
+checked as one unit. If a unit has a finding, or its files' private names clash, each is checked
+alone, and that decides.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+GCC_ONLY = re.compile(r" (-Winvalid-pch|-include \S+cmake_pch\.hxx|-Wno-maybe-uninitialized)")
+FILE_NAMES = re.compile(r" -[oc] (\"[^\"]*\"|\S+)")
+# Entry points, and declarations that clang-tidy checks only in the main file.
+STANDS_ALONE = re.compile(
+    r"^int main\(|LLVMFuzzerTestOneInput|^\s*(using [\w:]+;|namespace \w+ =)", re.MULTILINE
+)
+
+
+def flags_by_file(database: Path) -> dict[Path, str]:
+    flags: dict[Path, str] = {}
+    for entry in json.loads(database.read_text()):
+        file = Path(entry["file"]).resolve()
+        # Kernels have a command per instruction set; the most used one stands for all.
+        if file not in flags or "SPANSTEP_ISA=avx2" in entry["command"]:
+            flags[file] = FILE_NAMES.sub("", GCC_ONLY.sub("", entry["command"]))
+    return flags
+
+
+def findings(file: Path, flags: str) -> str:
+    command = ["clang-tidy", "--quiet", str(file), "--", *shlex.split(flags)[1:]]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    return "" if result.returncode == 0 else f"{file}:\n{result.stdout}{result.stderr}"
+
+
+def check_unit(unit: Path, files: list[Path], flags: str) -> str:
+    if len(files) > 1:
+        unit.write_text("".join(f'#include "{file}"  // NOLINT\n' for file in files))
+        if not findings(unit, flags):
+            return ""
+        print(f"checking {files[0].parent} file by file; {unit} did not pass", flush=True)
+    return "".join(findings(file, flags) for file in files)
+
+
+def main(database: Path, folder: Path, files: list[Path]) -> int:
+    flags = flags_by_file(database)
+    units: dict[tuple[Path, str], list[Path]] = defaultdict(list)
+    for file in files:
+        if file not in flags:
+            sys.exit(f"{file} has no compile command in {database}")
+        alone = file.suffix == ".c" or STANDS_ALONE.search(file.read_text())
+        units[file if alone else file.parent, flags[file]].append(file)
+    folder.mkdir(exist_ok=True)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        jobs = [
+            pool.submit(check_unit, folder / f"unit{number}.cpp", members, unit_flags)
+            for number, ((_, unit_flags), members) in enumerate(units.items())
+        ]
+    report = "".join(job.result() for job in jobs)
+    print(report, end="")
+    return 1 if report else 0
+
+
+if __name__ == "__main__":
+    paths = [Path(argument).resolve() for argument in sys.argv[1:]]
+    sys.exit(main(paths[0], paths[1], paths[2:]))

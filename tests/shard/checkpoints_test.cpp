@@ -1,0 +1,132 @@
+#include "support/checkpoints.h"
+
+#include <sys/resource.h>
+
+#include <csignal>
+
+#include "support/catch.h"
+#include "support/replica.h"
+#include "support/scratch_folder.h"
+
+namespace test {
+namespace {
+
+using namespace spanstep;
+
+TEST_CASE("a checkpoint from 4 ranks resumes on 3, on 1 and in an ordinary optimizer") {
+  const ScratchFolder folder;
+  const auto path = folder.path / "state";
+  for (const NamedRule& named : all_rules()) {
+    INFO(named.name);
+    const Trial trial = {.rule = named.rule, .weight_type = DType::bf16};
+    Replica middle(trial);
+    for (int step = 0; step < 3; ++step) {
+      middle.backward(step, 0, 4);
+      middle.optimizer.step();
+    }
+    const Bytes ordinary = saved(middle.optimizer);
+    on_ranks(4, [&](const Rank& rank) {
+      Replica replica(rank, trial);
+      for (int step = 0; step < 3; ++step) {
+        replica.backward(step, rank);
+        replica.optimizer.step();
+      }
+      replica.optimizer.save(path);
+      const Bytes bytes = saved(replica.optimizer);
+      if (rank.index == 0) CHECK((bytes == ordinary));
+    });
+    for (const int ranks : {3, 1}) {
+      Replica alone(trial);
+      alone.copy_weights(middle);
+      alone.optimizer.load(ordinary);
+      alone.backward(3, 0, ranks);
+      alone.optimizer.step();
+      on_ranks(ranks, [&](const Rank& rank) {
+        Trial turned = trial;
+        turned.weight_layout = Layout::column_major;
+        Replica replica(rank, turned);
+        replica.copy_weights(middle);
+        // Only the first rank's path counts.
+        const LoadReport report = replica.optimizer.load(rank.index == 0 ? path : "nowhere");
+        CHECK(report.loaded == alone.optimizer.param_count());
+        replica.backward(3, rank);
+        replica.optimizer.step();
+        CHECK(same_bits(replica.values(), alone.values()));
+      });
+    }
+  }
+}
+
+/// While it exists, files cannot grow past a size, as on a full disk.
+struct SizeLimit {
+  explicit SizeLimit(rlim_t bytes) : handler(std::signal(SIGXFSZ, SIG_IGN)) {
+    getrlimit(RLIMIT_FSIZE, &before);
+    const rlimit limit = {bytes, before.rlim_max};
+    setrlimit(RLIMIT_FSIZE, &limit);
+  }
+  ~SizeLimit() {
+    setrlimit(RLIMIT_FSIZE, &before);
+    std::signal(SIGXFSZ, handler);
+  }
+
+  void (*handler)(int);
+  rlimit before = {};
+};
+
+TEST_CASE("a save that is cut short fails on all ranks, and leaves the previous checkpoint") {
+  const ScratchFolder folder;
+  const auto path = folder.path / "state";
+  on_ranks(3, [&](const Rank& rank) {
+    Replica replica(rank, {.rule = AdamW{}});
+    Optimizer& optimizer = replica.optimizer;
+    replica.backward(0, rank);
+    optimizer.step();
+    optimizer.save(path);
+    const Bytes first = saved(optimizer);
+    optimizer.step();
+    for (const std::size_t room : {std::size_t{0}, first.size() / 2, first.size() - 1}) {
+      std::optional<SizeLimit> limit;
+      if (rank.index == 0) limit.emplace(room);
+      std::string message;
+      try {
+        optimizer.save(path);
+      } catch (const Error& error) {
+        message = error.what();
+      }
+      limit.reset();
+      optimizer.check_gradients();  // Nobody reports before the limit is lifted.
+      CHECK(message.starts_with("rank 0: cannot write"));
+    }
+    check_error([&] { optimizer.save(folder.path / "no" / "state"); }, {"rank 0: cannot write"},
+                ErrorCode::io);
+    optimizer.load(path);
+    CHECK(optimizer.step_count(ParamId(0)) == 1);
+    CHECK((saved(optimizer) == first));
+  });
+}
+
+TEST_CASE("a bad checkpoint is refused on all ranks, and changes nothing") {
+  const ScratchFolder folder;
+  on_ranks(2, [&](const Rank& rank) {
+    Replica replica(rank, {.rule = AdamW{}});
+    Optimizer& optimizer = replica.optimizer;
+    const Bytes fewer = saved(optimizer);
+    replica.add({5});
+    replica.backward(0, rank);
+    optimizer.step();
+    const Bytes before = saved(optimizer);
+    Bytes damaged = before;
+    damaged.back() ^= std::byte{1};
+    check_error([&] { optimizer.load(damaged); }, {"checksum"}, ErrorCode::corrupt);
+    check_error([&] { optimizer.load(folder.path / "none"); }, {"rank 0: cannot read"},
+                ErrorCode::io);
+    check_error([&] { optimizer.load(fewer); }, {"\"w6\" is registered"}, ErrorCode::mismatch);
+    check_error([&] { optimizer.load(fewer, {.partial = rank.index == 0}); }, {"partial is true"},
+                ErrorCode::mismatch);
+    CHECK((saved(optimizer) == before));
+    CHECK(optimizer.load(fewer, {.partial = true}).left_out.size() == 1);
+  });
+}
+
+}  // namespace
+}  // namespace test
