@@ -64,6 +64,14 @@ add_library(spanstep
   runtime/team.cpp
   runtime/views.cpp)
 
+get_target_property(sources spanstep SOURCES)
+foreach(source ${sources})
+  cmake_path(GET source PARENT_PATH folder)
+  string(MAKE_C_IDENTIFIER ${folder} folder)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+set_target_properties(spanstep PROPERTIES UNITY_BUILD ${SPANSTEP_UNITY} UNITY_BUILD_MODE GROUP)
+
 spanstep_add_kernels(spanstep
   kernels/eigen_product.cpp
   kernels/lut_kernels.cpp

@@ -80,7 +80,11 @@ spanstep_test_code(sharded_cases)
 foreach(suite ${suites})
   string(REPLACE "/" "_" name ${suite})
   spanstep_suite(${name} ${suite}.cpp)
-  add_test(NAME ${suite} COMMAND ${name})
+  set(cases "")
+  if(CMAKE_CXX_FLAGS MATCHES "sanitize=thread" AND suite STREQUAL optim/properties_test)
+    set(cases "[threads]") # The rest run on one thread there, and slowly.
+  endif()
+  add_test(NAME ${suite} COMMAND ${name} ${cases})
   cmake_path(GET suite PARENT_PATH labels)
   if(suite MATCHES golden)
     list(APPEND labels golden)
@@ -101,7 +105,7 @@ foreach(example first_steps quantize)
   set_tests_properties(examples/${example} PROPERTIES LABELS examples)
 endforeach()
 
-if(NOT CMAKE_CXX_FLAGS MATCHES "sanitize")
+if(NOT CMAKE_CXX_FLAGS MATCHES "sanitize" AND NOT SPANSTEP_UNITY)
   add_test(NAME kernels/symbols
            COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/kernels/check_symbols.sh ${CMAKE_NM}
                    $<TARGET_FILE:spanstep> $<TARGET_FILE:example_first_steps>

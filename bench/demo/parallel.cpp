@@ -33,7 +33,7 @@ void rest_until_all_arrive() {
 }
 
 spanstep::Optimizer make_sharded(const spanstep::OptimizerOptions& options) {
-  return spanstep::mpi::ShardedOptimizer(MPI_COMM_WORLD, options);
+  return spanstep::Optimizer(spanstep::mpi::transport(MPI_COMM_WORLD), options);
 }
 
 /// The largest share of a model's state that one rank holds.

@@ -6,13 +6,13 @@ namespace {
 using namespace spanstep;
 
 constexpr std::int64_t kHeads = 8;
-constexpr std::int64_t kDim = 128;
+constexpr std::int64_t kHeadDim = 128;
 
 struct Filled {
   Filled(const Setup& setup, std::int64_t bits, std::int64_t tokens)
-      : array(kHeads * tokens * kDim),
-        view(stack(array.floats(), kHeads, tokens, kDim)),
-        cache({kHeads, kDim, bits, bits, 128, 1, setup.threads, setup.isa}) {
+      : array(kHeads * tokens * kHeadDim),
+        view(stack(array.floats(), kHeads, tokens, kHeadDim)),
+        cache({kHeads, kHeadDim, bits, bits, 128, 1, setup.threads, setup.isa}) {
     cache.append(view, view);
   }
 
@@ -46,16 +46,17 @@ void add_kv_cache() {
     Filled f(setup, 4, 2048);
     Array values(f.view.size());
     measure(state, setup, f.work(4),
-            [&] { f.cache.read(0, f.view, stack(values.floats(), kHeads, 2048, kDim)); });
+            [&] { f.cache.read(0, f.view, stack(values.floats(), kHeads, 2048, kHeadDim)); });
   });
   for (const std::int64_t bits : {2, 3, 4, 8}) {
     add("kv/attend/" + std::to_string(bits) + "_bits", bits == 4,
         [=](benchmark::State& state, const Setup& setup) {
           Filled f(setup, bits, 16384);
-          Array out(4 * kHeads * kDim);
+          Array out(4 * kHeads * kHeadDim);
           const double values = f.work(0).values;
           measure(state, setup, {values, 8 * values, Limit::multiplying}, [&] {
-            f.cache.attend(f.array.matrix(4 * kHeads, kDim), 0.1, out.matrix(4 * kHeads, kDim));
+            f.cache.attend(f.array.matrix(4 * kHeads, kHeadDim), 0.1,
+                           out.matrix(4 * kHeads, kHeadDim));
           });
         });
   }

@@ -273,6 +273,9 @@ typedef struct {
 SPANSTEP_API spanstep_status spanstep_optimizer_create_sharded(const spanstep_transport* transport,
                                                                const char* options,
                                                                spanstep_optimizer** out);
+/* In place of a collective call: makes the other ranks' call fail, with the reason. */
+SPANSTEP_API spanstep_status spanstep_optimizer_cancel(const spanstep_optimizer* optimizer,
+                                                       const char* reason);
 /* Here and below, NULL for `shards` asks for the count alone. */
 SPANSTEP_API spanstep_status spanstep_optimizer_get_shards(const spanstep_optimizer* optimizer,
                                                            spanstep_shard* shards, int64_t capacity,

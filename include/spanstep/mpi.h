@@ -1,4 +1,4 @@
-// The sharded optimizer on MPI. Link spanstep::mpi.
+// Sharding on MPI. Link spanstep::mpi.
 #pragma once
 
 #include "spanstep/mpi_c_api.h"
@@ -6,12 +6,9 @@
 
 namespace spanstep::mpi {
 
-/// An `Optimizer` whose work and state are divided among the ranks of a communicator. All of them
-/// construct it together, and destroy it before `MPI_Finalize`. It talks on a duplicate of the
-/// communicator, and only from the thread that calls it.
-class SPANSTEP_API ShardedOptimizer : public Optimizer {
- public:
-  explicit ShardedOptimizer(MPI_Comm communicator, const OptimizerOptions& options = {});
-};
+/// For `Optimizer(mpi::transport(communicator), options)`, which all of the communicator's ranks
+/// construct together. It talks on a duplicate of the communicator, with the same error handler,
+/// and only from the thread that calls the optimizer.
+SPANSTEP_API std::unique_ptr<Transport> transport(MPI_Comm communicator);
 
 }  // namespace spanstep::mpi

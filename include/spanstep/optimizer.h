@@ -109,7 +109,8 @@ class SPANSTEP_API Optimizer {
   /// state of its own shards. A step averages the ranks' gradients and gives all the same weights.
   ///
   /// This constructor, `step`, `step_param`, `check_gradients`, `save` and `load` are collective:
-  /// all ranks call them together, and they fail on all or on none. docs/distributed.md has more.
+  /// all ranks call them together, and unless the transport fails, they fail on all or on none. See
+  /// docs/distributed.md.
   explicit Optimizer(std::unique_ptr<Transport> transport, const OptimizerOptions& options = {});
   Optimizer(Optimizer&& other) noexcept;
   Optimizer& operator=(Optimizer&& other) noexcept;
@@ -148,11 +149,15 @@ class SPANSTEP_API Optimizer {
   /// Calls `closure`, which fills the gradients, then steps, and returns the closure's loss.
   template <std::invocable Closure>
   auto step(Closure&& closure, const StepOptions& options = {}) {
+    const auto on_throw = [](Optimizer* self) { self->cancel("its closure threw"); };
+    std::unique_ptr<Optimizer, decltype(on_throw)> waiting(this, on_throw);
     if constexpr (std::is_void_v<std::invoke_result_t<Closure>>) {
       std::forward<Closure>(closure)();
+      static_cast<void>(waiting.release());
       step(options);
     } else {
       auto loss = std::forward<Closure>(closure)();
+      static_cast<void>(waiting.release());
       step(options);
       return loss;
     }
@@ -166,13 +171,18 @@ class SPANSTEP_API Optimizer {
   /// `applied` is false, as nothing changes.
   StepReport check_gradients(double grad_scale = 1);
 
+  /// For a rank that cannot make the next collective call: in its place, this makes the other
+  /// ranks' call throw, with the reason. It does nothing to an ordinary optimizer.
+  void cancel(std::string_view reason) const noexcept;
+
   /// Fills every bound gradient with zeros.
   void zero_grad();
 
   /// Writes all that later steps depend on, but not the weights, as safetensors. The file is
-  /// replaced in one go: after a crash it is the old checkpoint or the new one.
+  /// replaced in one go: after a crash it is the old checkpoint or the new one. Of a sharded
+  /// optimizer's ranks, rank 0 alone uses its path, here and in `load`.
   void save(const std::filesystem::path& path) const;
-  /// `memory` has `checkpoint_bytes()` bytes.
+  /// `memory` has `checkpoint_bytes()` bytes. Ranks other than 0 may give none.
   void save(std::span<std::byte> memory) const;
   [[nodiscard]] std::size_t checkpoint_bytes() const;
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -52,7 +53,16 @@ using NsStep = std::array<double, 3>;
 enum class NsPreset { jordan, polar_express };
 
 /// A preset, or a list whose last step repeats.
-using NsCoefficients = std::variant<NsPreset, std::vector<NsStep>>;
+// Not a std::variant: in libstdc++ 12, a copy of that one is undefined if memory runs out.
+struct NsCoefficients {
+  NsCoefficients(NsPreset named = NsPreset::jordan) : preset(named) {}
+  NsCoefficients(std::vector<NsStep> steps) : list(std::move(steps)) {}
+
+  friend bool operator==(const NsCoefficients&, const NsCoefficients&) = default;
+
+  NsPreset preset = NsPreset::jordan;
+  std::optional<std::vector<NsStep>> list = {};  ///< If given, it is used in place of the preset.
+};
 
 /// Nesterov momentum, orthogonalized by a Newton-Schulz iteration (Jordan et al.). For hidden
 /// matrices. Half of AdamW's state, and by far the most arithmetic per step.

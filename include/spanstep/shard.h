@@ -9,6 +9,10 @@
 
 namespace spanstep {
 
+namespace detail {
+SPANSTEP_API void check_whole(const ConstView& view, const Extents& whole);
+}  // namespace detail
+
 /// The part of a parameter that one rank steps. Its elements are consecutive in row-major order.
 /// All extents are [matrices, rows, columns], with ones in front for a matrix or a flat view.
 struct Shard {
@@ -21,6 +25,7 @@ struct Shard {
   /// This part of a view that has the parameter's shape.
   template <class Void>
   [[nodiscard]] BasicView<Void> of(BasicView<Void> view) const {
+    if (view.rank != 0) detail::check_whole(view, whole);
     for (int axis = 2, own = view.rank - 1; axis >= 0 && own >= 0; --axis, --own) {
       view = view.slice(own, first[axis], size[axis]);
     }

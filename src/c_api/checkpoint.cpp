@@ -13,10 +13,24 @@ LoadOptions parse_load_options(const char* json) {
   return options;
 }
 
+/// Converts the arguments of a collective call. If that fails, the other ranks must not wait.
+template <class Convert>
+auto arguments(const Optimizer& optimizer, Convert convert) {
+  try {
+    return convert();
+  } catch (const std::exception& error) {
+    optimizer.cancel(error.what());
+    throw;
+  }
+}
+
+std::filesystem::path path_from(const char* path) { return &required(path, "path"); }
+
 }  // namespace
 
 spanstep_status spanstep_optimizer_save(const spanstep_optimizer* optimizer, const char* path) {
-  return with(optimizer, [&](const Optimizer& o) { o.save(&required(path, "path")); });
+  return with(optimizer,
+              [&](const Optimizer& o) { o.save(arguments(o, [&] { return path_from(path); })); });
 }
 
 spanstep_status spanstep_optimizer_load(spanstep_optimizer* optimizer, const char* path) {
@@ -32,21 +46,28 @@ spanstep_status spanstep_optimizer_checkpoint_bytes(const spanstep_optimizer* op
 
 spanstep_status spanstep_optimizer_save_memory(const spanstep_optimizer* optimizer, void* memory,
                                                int64_t bytes) {
-  return with(optimizer, [&](const Optimizer& o) { o.save(bytes_of(memory, bytes, "memory")); });
+  return with(optimizer, [&](const Optimizer& o) {
+    o.save(arguments(o, [&] { return bytes_of(memory, bytes, "memory"); }));
+  });
 }
 
 spanstep_status spanstep_optimizer_load_with(spanstep_optimizer* optimizer, const char* path,
                                              const char* options) {
   return with(optimizer, [&](Optimizer& o) {
-    optimizer->load_report = o.load(&required(path, "path"), parse_load_options(options));
+    const auto [source, parsed] =
+        arguments(o, [&] { return std::pair(path_from(path), parse_load_options(options)); });
+    optimizer->load_report = o.load(source, parsed);
   });
 }
 
 spanstep_status spanstep_optimizer_load_memory(spanstep_optimizer* optimizer, const void* memory,
                                                int64_t bytes, const char* options) {
   return with(optimizer, [&](Optimizer& o) {
-    optimizer->load_report =
-        o.load(bytes_of(const_cast<void*>(memory), bytes, "memory"), parse_load_options(options));
+    const auto [source, parsed] = arguments(o, [&] {
+      return std::pair(bytes_of(const_cast<void*>(memory), bytes, "memory"),
+                       parse_load_options(options));
+    });
+    optimizer->load_report = o.load(source, parsed);
   });
 }
 

@@ -13,7 +13,7 @@ struct spanstep_kv {
 namespace {
 
 template <class Handle, class Body>
-spanstep_status with(Handle* handle, Body body) {
+spanstep_status with_cache(Handle* handle, Body body) {
   return guarded([&] { body(required(handle, "kv").cache); });
 }
 
@@ -31,7 +31,7 @@ spanstep_status spanstep_kv_create(const char* options, spanstep_kv** out) {
 void spanstep_kv_destroy(spanstep_kv* kv) { delete kv; }
 
 spanstep_status spanstep_kv_set_executor(spanstep_kv* kv, const spanstep_executor* executor) {
-  return with(kv, [&](KvCache& c) {
+  return with_cache(kv, [&](KvCache& c) {
     auto adapter = std::make_unique<HostExecutor>(executor);
     c.set_threads(c.options().threads, adapter->or_null());
     kv->executor = std::move(adapter);
@@ -40,53 +40,54 @@ spanstep_status spanstep_kv_set_executor(spanstep_kv* kv, const spanstep_executo
 
 spanstep_status spanstep_kv_append(spanstep_kv* kv, const spanstep_view* keys,
                                    const spanstep_view* values) {
-  return with(kv, [&](KvCache& c) { c.append(view_of(keys, "keys"), view_of(values, "values")); });
+  return with_cache(
+      kv, [&](KvCache& c) { c.append(view_of(keys, "keys"), view_of(values, "values")); });
 }
 
 spanstep_status spanstep_kv_attend(spanstep_kv* kv, const spanstep_view* queries, double scale,
                                    const spanstep_view* out) {
-  return with(
+  return with_cache(
       kv, [&](KvCache& c) { c.attend(view_of(queries, "queries"), scale, view_of(out, "out")); });
 }
 
 spanstep_status spanstep_kv_read(spanstep_kv* kv, int64_t first_token, const spanstep_view* keys,
                                  const spanstep_view* values) {
-  return with(kv, [&](KvCache& c) {
+  return with_cache(kv, [&](KvCache& c) {
     c.read(first_token, view_of(keys, "keys"), view_of(values, "values"));
   });
 }
 
 spanstep_status spanstep_kv_truncate(spanstep_kv* kv, int64_t tokens) {
-  return with(kv, [&](KvCache& c) { c.truncate(tokens); });
+  return with_cache(kv, [&](KvCache& c) { c.truncate(tokens); });
 }
 
 spanstep_status spanstep_kv_tokens(const spanstep_kv* kv, int64_t* tokens) {
-  return with(kv, [&](const KvCache& c) { required(tokens, "tokens") = c.tokens(); });
+  return with_cache(kv, [&](const KvCache& c) { required(tokens, "tokens") = c.tokens(); });
 }
 
 spanstep_status spanstep_kv_bytes(const spanstep_kv* kv, int64_t* bytes) {
-  return with(kv, [&](const KvCache& c) { required(bytes, "bytes") = c.bytes(); });
+  return with_cache(kv, [&](const KvCache& c) { required(bytes, "bytes") = c.bytes(); });
 }
 
 spanstep_status spanstep_kv_save(const spanstep_kv* kv, const char* path) {
-  return with(kv, [&](const KvCache& c) { c.save(&required(path, "path")); });
+  return with_cache(kv, [&](const KvCache& c) { c.save(&required(path, "path")); });
 }
 
 spanstep_status spanstep_kv_load(spanstep_kv* kv, const char* path) {
-  return with(kv, [&](KvCache& c) { c.load(&required(path, "path")); });
+  return with_cache(kv, [&](KvCache& c) { c.load(&required(path, "path")); });
 }
 
 spanstep_status spanstep_kv_saved_bytes(const spanstep_kv* kv, int64_t* bytes) {
-  return with(kv, [&](const KvCache& c) {
+  return with_cache(kv, [&](const KvCache& c) {
     required(bytes, "bytes") = static_cast<int64_t>(c.saved_bytes());
   });
 }
 
 spanstep_status spanstep_kv_save_memory(const spanstep_kv* kv, void* memory, int64_t bytes) {
-  return with(kv, [&](const KvCache& c) { c.save(bytes_of(memory, bytes, "memory")); });
+  return with_cache(kv, [&](const KvCache& c) { c.save(bytes_of(memory, bytes, "memory")); });
 }
 
 spanstep_status spanstep_kv_load_memory(spanstep_kv* kv, const void* memory, int64_t bytes) {
-  return with(kv,
-              [&](KvCache& c) { c.load(bytes_of(const_cast<void*>(memory), bytes, "memory")); });
+  return with_cache(
+      kv, [&](KvCache& c) { c.load(bytes_of(const_cast<void*>(memory), bytes, "memory")); });
 }

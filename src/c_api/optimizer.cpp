@@ -21,7 +21,7 @@ void give(Id id, int64_t* out) {
 
 std::string_view name_from(const char* name) { return &required(name, "name"); }
 
-StepOptions from_c(const spanstep_step_options* options) {
+StepOptions step_options(const spanstep_step_options* options) {
   return options == nullptr
              ? StepOptions()
              : StepOptions{options->lr_scale, options->grad_scale, options->collect_stats != 0};
@@ -175,14 +175,15 @@ spanstep_status spanstep_optimizer_set_scratch(spanstep_optimizer* optimizer, vo
 spanstep_status spanstep_optimizer_step(spanstep_optimizer* optimizer,
                                         const spanstep_step_options* options,
                                         spanstep_step_report* report) {
-  return with(optimizer, [&](Optimizer& o) { return conclude(o.step(from_c(options)), report); });
+  return with(optimizer,
+              [&](Optimizer& o) { return conclude(o.step(step_options(options)), report); });
 }
 
 spanstep_status spanstep_optimizer_step_param(spanstep_optimizer* optimizer, int64_t param,
                                               const spanstep_step_options* options,
                                               spanstep_step_report* report) {
   return with(optimizer, [&](Optimizer& o) {
-    return conclude(o.step_param(ParamId(param), from_c(options)), report);
+    return conclude(o.step_param(ParamId(param), step_options(options)), report);
   });
 }
 

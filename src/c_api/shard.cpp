@@ -84,6 +84,10 @@ spanstep_status spanstep_optimizer_create_sharded(const spanstep_transport* tran
       out);
 }
 
+spanstep_status spanstep_optimizer_cancel(const spanstep_optimizer* optimizer, const char* reason) {
+  return with(optimizer, [&](const Optimizer& o) { o.cancel(reason == nullptr ? "" : reason); });
+}
+
 spanstep_status spanstep_optimizer_get_shards(const spanstep_optimizer* optimizer,
                                               spanstep_shard* shards, int64_t capacity,
                                               int64_t* count) {

@@ -2,9 +2,9 @@
 
 add_library(spanstep_mpi mpi/transport.cpp)
 spanstep_public_library(spanstep_mpi mpi mpi_c)
-target_link_libraries(spanstep_mpi PUBLIC spanstep)
-target_link_libraries(spanstep_mpi_c INTERFACE spanstep_c MPI::MPI_C)
-target_link_libraries(spanstep_mpi PUBLIC MPI::MPI_C)
+# Once installed, spanstepConfig.cmake adds MPI for the language that the host has.
+target_link_libraries(spanstep_mpi PUBLIC spanstep $<BUILD_INTERFACE:MPI::MPI_C>)
+target_link_libraries(spanstep_mpi_c INTERFACE spanstep_c $<BUILD_INTERFACE:MPI::MPI_C>)
 # Otherwise <mpi.h> brings the C++ bindings that MPI 3 removed, and wants their library.
 set(c_bindings OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
 target_compile_definitions(spanstep_mpi PUBLIC ${c_bindings})

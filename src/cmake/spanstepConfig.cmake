@@ -3,11 +3,16 @@
 include(${CMAKE_CURRENT_LIST_DIR}/core.cmake)
 
 if("mpi" IN_LIST spanstep_FIND_COMPONENTS AND EXISTS ${CMAKE_CURRENT_LIST_DIR}/mpi.cmake)
-  enable_language(C)
-  find_package(MPI QUIET COMPONENTS C)
-  if(MPI_C_FOUND)
+  set(spanstep_language CXX)
+  if(CMAKE_C_COMPILER_LOADED)
+    set(spanstep_language C)
+  endif()
+  find_package(MPI QUIET COMPONENTS ${spanstep_language})
+  set(spanstep_mpi_FOUND ${MPI_${spanstep_language}_FOUND})
+  if(spanstep_mpi_FOUND AND NOT TARGET spanstep::mpi)
     include(${CMAKE_CURRENT_LIST_DIR}/mpi.cmake)
-    set(spanstep_mpi_FOUND TRUE)
+    set_property(TARGET spanstep::mpi spanstep::mpi_c APPEND PROPERTY INTERFACE_LINK_LIBRARIES
+                 MPI::MPI_${spanstep_language})
   endif()
 endif()
 

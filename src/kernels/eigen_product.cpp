@@ -13,10 +13,10 @@ namespace {
 template <int kOrder>
 using Dense = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, kOrder>;
 template <int kOrder>
-using Window = Eigen::Map<Dense<kOrder>, Eigen::Unaligned, Eigen::OuterStride<>>;
+using Mapped = Eigen::Map<Dense<kOrder>, Eigen::Unaligned, Eigen::OuterStride<>>;
 
 template <int kOrder>
-Window<kOrder> window(float* start, std::int64_t rows, std::int64_t columns, std::int64_t stride) {
+Mapped<kOrder> window(float* start, std::int64_t rows, std::int64_t columns, std::int64_t stride) {
   return {start, rows, columns, Eigen::OuterStride<>(stride)};
 }
 

@@ -130,7 +130,7 @@ double sum_squares(const Lines& source, std::int64_t lines, std::int64_t length)
   return sums[0].total();
 }
 
-void average(const Lines& source, std::int64_t lines, std::int64_t length, float* mean) {
+void mean_of_lines(const Lines& source, std::int64_t lines, std::int64_t length, float* mean) {
   const Lines values = source;
   const auto* first = static_cast<const float*>(values.data);
   const V count = splat(static_cast<float>(lines));
@@ -145,6 +145,6 @@ void average(const Lines& source, std::int64_t lines, std::int64_t length, float
 
 }  // namespace
 
-const MemoryKernels kMemoryKernels = {copy, sum_squares, average};
+const MemoryKernels kMemoryKernels = {copy, sum_squares, mean_of_lines};
 
 }  // namespace spanstep::kernels::SPANSTEP_ISA

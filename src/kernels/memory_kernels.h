@@ -22,7 +22,7 @@ struct MemoryKernels {
   /// Summed in double, so it is finite exactly if every value is.
   double (*sum_squares)(const Lines& values, std::int64_t lines, std::int64_t length);
   /// The mean of contiguous float32 lines, summed from the first on. `length` is a multiple of 16.
-  void (*average)(const Lines& values, std::int64_t lines, std::int64_t length, float* mean);
+  void (*mean_of_lines)(const Lines& values, std::int64_t lines, std::int64_t length, float* mean);
 };
 
 SPANSTEP_DISPATCH(MemoryKernels, memory_kernels)

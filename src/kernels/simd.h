@@ -14,6 +14,13 @@
 // Sanitizers would turn on assertions that call into libhwy, which is not linked.
 #define HWY_IS_DEBUG_BUILD 0
 
+#if defined(__aarch64__)
+// With this on, its functions demand the crypto extension of every function that inlines them.
+#include <hwy/detect_targets.h>
+#undef HWY_HAVE_RUNTIME_DISPATCH
+#define HWY_HAVE_RUNTIME_DISPATCH 0
+#endif
+
 #include <hwy/highway.h>
 
 #include <cstdint>

@@ -98,13 +98,14 @@ class MpiTransport final : public Transport {
 
 }  // namespace
 
-ShardedOptimizer::ShardedOptimizer(MPI_Comm communicator, const OptimizerOptions& options)
-    : Optimizer(std::make_unique<MpiTransport>(communicator), options) {}
+std::unique_ptr<Transport> transport(MPI_Comm communicator) {
+  return std::make_unique<MpiTransport>(communicator);
+}
 
 }  // namespace spanstep::mpi
 
 spanstep_status spanstep_mpi_optimizer_create(MPI_Comm communicator, const char* options,
                                               spanstep_optimizer** out) {
-  return spanstep::c_api::create_sharded(
-      [&] { return std::make_unique<spanstep::mpi::MpiTransport>(communicator); }, options, out);
+  return spanstep::c_api::create_sharded([&] { return spanstep::mpi::transport(communicator); },
+                                         options, out);
 }

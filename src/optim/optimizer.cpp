@@ -105,6 +105,10 @@ StepReport Optimizer::check_gradients(double grad_scale) {
   return registry_->check_gradients(grad_scale);
 }
 
+void Optimizer::cancel(std::string_view reason) const noexcept {
+  if (registry_->sharding) registry_->sharding->collective().cancel(reason);
+}
+
 void Optimizer::zero_grad() {
   for (const Parameter& param : registry_->params) {
     if (param.binding.gradient.rank > 0 && !param.gradient_is_writable) {

@@ -26,7 +26,9 @@ void Registry::begin(MakeCall make_call, Checks checks) {
     checks();
     reserve_scratch();
   };
-  sharding ? sharding->begin(make_call(), prepare) : prepare();
+  if (!sharding) return prepare();
+  sharding->agree(make_call(), prepare);
+  sharding->place_new_params();
 }
 
 StepReport Registry::inspect(const Crew& crew, std::span<Job> work, bool guards) {

@@ -42,9 +42,8 @@ struct Checker {
     for (double& number : *numbers) (*this)(&number);
   }
   void operator()(NsCoefficients* coefficients) const {
-    auto* steps = std::get_if<std::vector<NsStep>>(coefficients);
-    if (steps == nullptr)
-      return (*this)(Choice(&std::get<NsPreset>(*coefficients), kNsPresetNames));
+    auto& steps = coefficients->list;
+    if (!steps) return (*this)(Choice(&coefficients->preset, kNsPresetNames));
     if (steps->empty()) fail(owner, ": ", field.name, " is an empty list, but needs a step");
     for (NsStep& step : *steps) (*this)(&step);
   }

@@ -68,8 +68,9 @@ struct Reader {
   }
   void operator()(NsCoefficients* target) const {
     const auto* array = value.as<Json::Array>();
-    if (array == nullptr) return (*this)(Choice(&target->emplace<NsPreset>(), kNsPresetNames));
-    auto& steps = target->emplace<std::vector<NsStep>>();
+    *target = {};
+    if (array == nullptr) return (*this)(Choice(&target->preset, kNsPresetNames));
+    auto& steps = target->list.emplace();
     for (const Json& step : *array)
       steps.push_back(expect(numbers_in<3>(step), "a list of [a, b, c]"));
   }
@@ -92,12 +93,11 @@ struct Writer {
     return {array};
   }
   Json operator()(const NsCoefficients* value) const {
-    if (const auto* preset = std::get_if<NsPreset>(value)) {
-      return {std::string(kNsPresetNames[static_cast<std::size_t>(*preset)])};
+    if (!value->list) {
+      return {std::string(kNsPresetNames[static_cast<std::size_t>(value->preset)])};
     }
     Json::Array array;
-    for (const NsStep& step : std::get<std::vector<NsStep>>(*value))
-      array.push_back((*this)(&step));
+    for (const NsStep& step : *value->list) array.push_back((*this)(&step));
     return {array};
   }
 };

@@ -29,7 +29,7 @@ void on_ranks(int count, const std::function<void(const Rank&)>& body) {
   MPI_Comm_split(MPI_COMM_WORLD, session.rank < count ? 0 : MPI_UNDEFINED, session.rank, &some);
   if (some == MPI_COMM_NULL) return;
   body({session.rank, count, [&](const spanstep::OptimizerOptions& options) {
-          return spanstep::mpi::ShardedOptimizer(some, options);
+          return spanstep::Optimizer(spanstep::mpi::transport(some), options);
         }});
   MPI_Comm_free(&some);
 }

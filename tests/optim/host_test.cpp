@@ -30,6 +30,8 @@ struct Hosted {
 };
 
 TEST_CASE("the stateless call gives the registry's bits and allocates nothing") {
+  // The OpenMP runtime allocates when it starts its threads.
+  CHECK(all_finite(Trial{AdamW{}, {300, 130}, {.threads = 2}}.run()));
   for (const auto& [name, rule] : all_rules()) {
     for (const Shape& shape : shapes_for(rule)) {
       INFO(name << ", " << count_of(shape) << " values");

@@ -22,15 +22,27 @@ TEST_CASE("threads and the order of tasks do not change a bit") {
         trial.options.threads = threads;
         CHECK(same_bits(trial.run(), alone));
       }
+      INFO(name << " in shuffled order, " << count_of(shape) << " values");
       ShuffledExecutor shuffled;
-      ThreadExecutor threaded;
-      for (Executor* executor : std::array<Executor*, 2>{&shuffled, &threaded}) {
-        INFO(name << " on an executor of " << executor->workers() << ", " << count_of(shape)
-                  << " values");
-        trial.options.executor = executor;
-        CHECK(same_bits(trial.run(), alone));
-      }
+      trial.options.executor = &shuffled;
+      CHECK(same_bits(trial.run(), alone));
       if (count_of(shape) > 30000) CHECK(shuffled.phases > 0);
+    }
+  }
+}
+
+TEST_CASE("a host's threads do not change a bit", "[threads]") {
+  ThreadExecutor threaded;
+  for (const auto& [name, rule] : all_rules()) {
+    for (const Shape& shape : shapes_for(rule)) {
+      INFO(name << ", " << count_of(shape) << " values");
+      Trial trial = {.rule = rule,
+                     .shape = shape,
+                     .options = {.max_grad_norm = 1.0, .threads = 1},
+                     .steps = 3};
+      const Values alone = trial.run();
+      trial.options.executor = &threaded;
+      CHECK(same_bits(trial.run(), alone));
     }
   }
 }
@@ -50,7 +62,7 @@ TEST_CASE("every instruction set follows the formulas on every path") {
   }
 }
 
-TEST_CASE("parameters that step together get the bits that each gets alone") {
+TEST_CASE("parameters that step together get the bits that each gets alone", "[threads]") {
   ThreadExecutor executor;
   Optimizer together({.executor = &executor});
   std::vector<Rig> rigs;

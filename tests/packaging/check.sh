@@ -61,6 +61,11 @@ case $way in
       link_libraries(spanstep::mpi_c)' -DCMAKE_PREFIX_PATH="$work/prefix"
     cmake --build out
     "$source/bench/local_mpirun" 2 out/consumer
+    rm -r out
+    configure CXX 'find_package(spanstep 0.1 REQUIRED COMPONENTS mpi)
+      set_source_files_properties(consumer.c PROPERTIES LANGUAGE CXX)
+      link_libraries(spanstep::mpi)' -DCMAKE_PREFIX_PATH="$work/prefix"
+    cmake --build out
     read -ra flags < <(pkg-config --cflags --libs spanstep-mpi)
     mpicc -std=c99 consumer.c "${flags[@]}" -o plain
     "$source/bench/local_mpirun" 2 ./plain

@@ -32,8 +32,9 @@ TEST_CASE("a checkpoint from 4 ranks resumes on 3, on 1 and in an ordinary optim
         replica.optimizer.step();
       }
       replica.optimizer.save(path);
-      const Bytes bytes = saved(replica.optimizer);
-      if (rank.index == 0) CHECK((bytes == ordinary));
+      Bytes bytes(rank.index % 2 == 0 ? ordinary.size() : 0);
+      replica.optimizer.save(bytes);
+      CHECK((bytes.empty() || bytes == ordinary));
     });
     for (const int ranks : {3, 1}) {
       Replica alone(trial);
@@ -55,6 +56,26 @@ TEST_CASE("a checkpoint from 4 ranks resumes on 3, on 1 and in an ordinary optim
       });
     }
   }
+}
+
+TEST_CASE("a load cuts new parameters to suit the options that it restores") {
+  const Trial trial = {.rule = Muon{}, .shape = {128, 32}};
+  Rig alone(trial);
+  alone.advance(0, 1);
+  const Bytes bytes = saved(alone.optimizer);
+  const Values middle = alone.weights.values();
+  alone.advance(1, 2);
+  on_ranks(2, [&](const Rank& rank) {
+    const Tensor weights(trial.shape, middle);
+    const Tensor gradient(trial.shape, trial.gradient(1));
+    Optimizer optimizer = rank.make_optimizer({});
+    optimizer.add(optimizer.add_group(Muon{.head_splits = 4}), "w", weights.view, gradient.view);
+    check_error([&] { optimizer.load(std::span(bytes).first(100)); }, {"cut short"},
+                ErrorCode::corrupt);
+    optimizer.load(bytes);
+    optimizer.step();
+    CHECK(same_bits(weights.values(), alone.weights.values()));
+  });
 }
 
 /// While it exists, files cannot grow past a size, as on a full disk.

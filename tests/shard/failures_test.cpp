@@ -75,6 +75,13 @@ TEST_CASE("shapes and calls must agree too, and the ranks can go on once they do
     check_error([&] { optimizer.step_param(ParamId(odd ? 99 : 0)); }, {"rank 1: ", "id is 99"});
     check_error([&] { rank.make_optimizer({.threads = odd ? -3 : 1}); },
                 {"rank 1: ", "threads is -3"});
+    check_error(
+        [&] {
+          optimizer.step([&] {
+            if (odd) throw Error(ErrorCode::mismatch, "the closure");
+          });
+        },
+        {odd ? "the closure" : "rank 1: its closure threw"}, ErrorCode::mismatch);
     CHECK(optimizer.step().applied);
     CHECK(same_bits(replica.values(), alone.values()));
   });

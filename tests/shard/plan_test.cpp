@@ -121,6 +121,7 @@ TEST_CASE("a shard that cuts what its rule needs whole is refused") {
         scratch_bytes(AdamW{}, shaped({64, 8}), {.shard = &rows});
       },
       {"its size is [1, 16, 8]"});
+  check_error([&] { static_cast<void>(rows.of(shaped({65, 8}))); }, {"a part of [1, 64, 8]"});
   check_error([] { plan_shards({}, 0); }, {"ranks is 0"});
   check_error(
       [] {

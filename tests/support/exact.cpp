@@ -46,9 +46,8 @@ Array polynomial_step(const Array& x, std::size_t rows, const std::array<double,
 }
 
 NsStep polynomial(const NsCoefficients& coefficients, std::size_t step) {
-  if (const auto* list = std::get_if<std::vector<NsStep>>(&coefficients))
-    return (*list)[std::min(step, list->size() - 1)];
-  if (std::get<NsPreset>(coefficients) == NsPreset::jordan) return {3.4445, -4.7750, 2.0315};
+  if (const auto& list = coefficients.list) return (*list)[std::min(step, list->size() - 1)];
+  if (coefficients.preset == NsPreset::jordan) return {3.4445, -4.7750, 2.0315};
   const std::vector<NsStep> paper = {{8.28721201814563, -23.595886519098837, 17.300387312530933},
                                      {4.107059111542203, -2.9478499167379106, 0.5448431082926601},
                                      {3.9486908534822946, -2.908902115962949, 0.5518191394370137},

@@ -40,7 +40,10 @@ class Loader {
   LoadReport run() {
     match_params();
     if (contents_.is_native() && !options_.keep_options) match_groups();
-    if (registry_.sharding) registry_.sharding->collective().sync();
+    if (registry_.sharding) {
+      registry_.sharding->collective().sync();
+      registry_.sharding->place_new_params(rules_);
+    }
     apply();
     return std::move(report_);
   }
@@ -168,6 +171,7 @@ class Loader {
   /// Allocates nothing. Only a read that worked a moment ago can fail.
   void apply() {
     mark_matches(true);
+    for (auto& [group, rule] : rules_) registry_.adopt_rule(group, rule);
     for (const auto& [index, stored] : matches_) {
       for (const StateTensor& tensor : registry_.params[index].state.tensors()) {
         const auto entry = stored->tensors.find(tensor.name);
@@ -175,7 +179,6 @@ class Loader {
       }
       registry_.jobs[index].step = stored->step.value_or(0);
     }
-    for (auto& [group, rule] : rules_) registry_.adopt_rule(group, rule);
     if (contents_.is_native() && !options_.keep_options) {
       registry_.options.check_finite = contents_.options.check_finite;
       registry_.options.max_grad_norm = contents_.options.max_grad_norm;
@@ -201,7 +204,7 @@ LoadReport load_from(Registry& registry, const Origin& origin, LoadOptions optio
   if (!registry.sharding) return Loader(registry, Source(origin), options).run();
   Collective& collective = registry.sharding->collective();
   std::optional<Source> source;
-  registry.sharding->begin({"load", fields_of(options)}, [&] {
+  registry.sharding->agree({"load", fields_of(options)}, [&] {
     if (collective.rank() == 0) source.emplace(origin);
   });
   LoadReport report;

@@ -85,9 +85,10 @@ class Saver {
   std::int64_t data_bytes_ = 0;
 };
 
-/// `open(bytes)` makes the sink. Of a sharded optimizer's ranks, the first alone has one.
+/// `open(bytes)` makes the sink. Of a sharded optimizer's ranks the first has one, and any other
+/// that wants a copy.
 template <class Open>
-void save_to(Registry& registry, Open open) {
+void save_to(Registry& registry, bool wants_copy, Open open) {
   std::optional<Saver> saver;
   const auto prepare = [&] { saver.emplace(registry); };
   const auto write = [&] {
@@ -98,9 +99,10 @@ void save_to(Registry& registry, Open open) {
     prepare();
     return write();
   }
-  registry.sharding->begin({"save"}, prepare);
+  registry.sharding->agree({"save"}, prepare);
+  registry.sharding->place_new_params();
   Collective& collective = registry.sharding->collective();
-  collective.run([&] { collective.rank() == 0 ? write() : saver->write(nullptr); });
+  collective.run([&] { collective.rank() == 0 || wants_copy ? write() : saver->write(nullptr); });
 }
 
 }  // namespace
@@ -108,11 +110,11 @@ void save_to(Registry& registry, Open open) {
 std::size_t Optimizer::checkpoint_bytes() const { return Saver(*registry_).bytes(); }
 
 void Optimizer::save(const std::filesystem::path& path) const {
-  save_to(*registry_, [&](std::int64_t) { return Sink(path); });
+  save_to(*registry_, false, [&](std::int64_t) { return Sink(path); });
 }
 
 void Optimizer::save(std::span<std::byte> memory) const {
-  save_to(*registry_, [&](std::int64_t bytes) { return Sink(memory, bytes); });
+  save_to(*registry_, !memory.empty(), [&](std::int64_t bytes) { return Sink(memory, bytes); });
 }
 
 }  // namespace spanstep

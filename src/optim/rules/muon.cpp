@@ -30,8 +30,8 @@ constexpr auto kPolarExpress = [] {
 }();
 
 std::span<const NsStep> polynomials_of(const NsCoefficients& coefficients) {
-  if (const auto* list = std::get_if<std::vector<NsStep>>(&coefficients)) return *list;
-  if (std::get<NsPreset>(coefficients) == NsPreset::jordan) return kJordan;
+  if (coefficients.list) return *coefficients.list;
+  if (coefficients.preset == NsPreset::jordan) return kJordan;
   return kPolarExpress;
 }
 
@@ -59,10 +59,10 @@ Fields fields_of(Muon& rule) {
 }
 
 void check_convergence(const Muon& rule) {
-  const auto* list = std::get_if<std::vector<NsStep>>(&rule.coefficients);
+  const auto& list = rule.coefficients.list;
   // Rounding leaves a normalized matrix with singular values a little above 1.
   const double top = rule.arithmetic == Arithmetic::bf16 ? 1.005 : 1 + 1e-6;
-  for (int sample = 1; list != nullptr && sample <= 64; ++sample) {
+  for (int sample = 1; list && sample <= 64; ++sample) {
     const double start = top * sample / 64;
     double x = start;
     for (std::int64_t step = 0; step < rule.ns_steps; ++step) {

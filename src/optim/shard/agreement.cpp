@@ -68,10 +68,10 @@ void describe_fields(Sink& sink, const Fields& fields, const Owner&... owner) {
       } else if constexpr (std::is_same_v<Target, std::array<double, 2>*>) {
         is((*target)[0], ", ", (*target)[1]);
       } else if constexpr (std::is_same_v<Target, NsCoefficients*>) {
-        if (const auto* list = std::get_if<std::vector<NsStep>>(target)) {
-          for (const auto& [a, b, c] : *list) is("a list with ", a, ", ", b, ", ", c);
+        if (target->list) {
+          for (const auto& [a, b, c] : *target->list) is("a list with ", a, ", ", b, ", ", c);
         } else {
-          is(kNsPresetNames[static_cast<int>(std::get<NsPreset>(*target))]);
+          is(kNsPresetNames[static_cast<int>(target->preset)]);
         }
       } else {
         is(*target);

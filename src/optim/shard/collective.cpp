@@ -49,6 +49,14 @@ std::string Collective::text_of(int root, const std::string& own) {
   return result;
 }
 
+void Collective::cancel(std::string_view reason) noexcept {
+  try {
+    settle(static_cast<int>(ErrorCode::mismatch), reason);
+  } catch (...) {
+    return;  // This rank has its own error to report.
+  }
+}
+
 void Collective::announce_exception() {
   try {
     throw;

@@ -38,6 +38,9 @@ class Collective {
   /// Throws if another rank has failed.
   void sync() { settle(0, {}); }
 
+  /// In place of a `sync`: makes the other ranks throw there.
+  void cancel(std::string_view reason) noexcept;
+
   /// Calls `take(rank, index, value)` with every rank's `give(index)`, for each index in the order
   /// of the ranks. `give` has been called for an index before `take` is.
   template <class Give, class Take>

@@ -141,6 +141,14 @@ std::vector<Shard> plan_shards(std::span<const ParamSpec> params, int ranks) {
   return plan_more_shards(params, ranks, {});
 }
 
+void detail::check_whole(const ConstView& view, const Extents& whole) {
+  check_shape(view, {"shard"});
+  if (extent_of(view) != whole) {
+    fail("shard: it is a part of ", shape_text(whole), ", but the view's shape is ",
+         shape_text(view));
+  }
+}
+
 void check_shard(const Rule& rule, const ConstView& weights, const Shard& shard,
                  std::string_view name) {
   const Subject subject = {"shard", name};

@@ -28,19 +28,20 @@ std::vector<Shard> Sharding::placed_shards() const {
   return result;
 }
 
-std::vector<Shard> Sharding::new_shards() const {
+std::vector<Shard> Sharding::new_shards(const NextRules& next) const {
   if (stepping_.size() == registry_.params.size()) return {};
   std::vector<ParamSpec> specs;
   for (const Parameter& param : registry_.params) {
     const Group& group = registry_.group_of(param);
-    specs.push_back({group.rule, param.binding.weights, group.precision});
+    const Rule& rule = next.contains(param.group) ? next.at(param.group) : group.rule;
+    specs.push_back({rule, param.binding.weights, group.precision});
   }
   return plan_more_shards(specs, collective_.ranks(), placed_shards());
 }
 
 std::vector<Shard> Sharding::shards() const {
   std::vector<Shard> result = placed_shards();
-  std::ranges::copy(new_shards(), std::back_inserter(result));
+  std::ranges::copy(new_shards({}), std::back_inserter(result));
   return result;
 }
 
@@ -48,12 +49,12 @@ void Sharding::reserve() {
   traffic_.reserve(parts_.size(), longest_stream_, registry_.options.bucket_bytes);
 }
 
-void Sharding::place_new_params() {
+void Sharding::place_new_params(const NextRules& next) {
   if (stepping_.size() == registry_.params.size()) return;
   std::vector<Part> fresh;
   std::vector<std::int64_t> streams;
   collective_.run([&] {
-    for (const Shard& shard : new_shards()) {
+    for (const Shard& shard : new_shards(next)) {
       const Parameter& param = registry_.params[shard.param];
       const Group& group = registry_.group_of(param);
       Part part = {shard, State(group.rule, shard.of(param.binding.weights), group.precision)};

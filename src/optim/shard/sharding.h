@@ -2,6 +2,7 @@
 // is only described; here are the shards, and the state of this rank's.
 #pragma once
 
+#include <map>
 #include <memory>
 
 #include "optim/gradients.h"
@@ -17,17 +18,22 @@ class Sharding {
 
   [[nodiscard]] Collective& collective() { return collective_; }
 
-  /// Starts a collective call, or throws on all ranks: runs the rank's own checks, compares the
-  /// ranks, and gives new parameters their owners.
+  /// Starts a collective call, or throws on all ranks: runs the rank's own checks, and compares the
+  /// ranks.
   template <class Checks>
-  void begin(const Call& call, Checks checks) {
+  void agree(const Call& call, Checks checks) {
     collective_.run([&] {
       checks();
       reserve();
     });
     check_agreement(collective_, registry_, call);
-    place_new_params();
   }
+
+  /// Rules that groups are about to take.
+  using NextRules = std::map<GroupId, Rule>;
+
+  /// Gives new parameters their owners and their state, or throws on all ranks.
+  void place_new_params(const NextRules& next = {});
 
   /// With those that new parameters would get now.
   [[nodiscard]] std::vector<Shard> shards() const;
@@ -67,8 +73,7 @@ class Sharding {
   };
 
   [[nodiscard]] std::vector<Shard> placed_shards() const;
-  [[nodiscard]] std::vector<Shard> new_shards() const;
-  void place_new_params();
+  [[nodiscard]] std::vector<Shard> new_shards(const NextRules& next) const;
   void reserve();
 
   Registry& registry_;

@@ -89,9 +89,9 @@ void Traffic::average(const Crew& crew, std::byte* own) {
     collective_.all_to_all(out_.span().data(), sizes_, in_.span().data(), own_sizes_);
     crew.team.run(divide_up(values, kBoxValues), values * ranks, [&](std::int64_t task, int) {
       const std::int64_t first = task * kBoxValues;
-      crew.settings.kernels.memory.average({&in_.span()[first * kFloat], DType::f32, values}, ranks,
-                                           std::min(kBoxValues, values - first),
-                                           reinterpret_cast<float*>(own + offset) + first);
+      crew.settings.kernels.memory.mean_of_lines({&in_.span()[first * kFloat], DType::f32, values},
+                                                 ranks, std::min(kBoxValues, values - first),
+                                                 reinterpret_cast<float*>(own + offset) + first);
     });
   }
 }
