@@ -194,6 +194,19 @@ class Cursor {
     if (first_moment) expect(line_.first, state_type(), lines);
   }
 
+  /// Asks the cache for the operands further along the line. The CPU's own prefetcher starts anew
+  /// on every page of every stream.
+  SPANSTEP_INLINE void expect_more(bool second_moment) const {
+    constexpr std::int64_t kBytesAhead = 512;
+    const auto ahead = [&](const Run& run, DType dtype) SPANSTEP_LAMBDA {
+      prefetch(run.start + index * size_of(dtype) + kBytesAhead);
+    };
+    ahead(line_.gradient, gradient_type());
+    ahead(line_.weights, type(line_.weights.dtype));
+    ahead(line_.first, state_type());
+    if (second_moment) ahead(line_.second, state_type());
+  }
+
   const Coefficients& c;
   const std::int64_t index;
 

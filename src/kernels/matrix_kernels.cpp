@@ -22,8 +22,9 @@ struct Pass {
   bool resumes;
 };
 
-/// `kRows` rows of a patch, with all their sums in registers.
-template <int kRows, bool kTransposed>
+/// `kRows` rows of a patch, with all their sums in registers. `kLooksAhead` fetches the next
+/// patch's part of a transposed `a`, whose stride is too long for the CPU to follow.
+template <int kRows, bool kTransposed, bool kLooksAhead = false>
 [[gnu::noinline]] void accumulate(const Pass& pass, std::int64_t first_row) {
   const std::int64_t across = kTransposed ? 1 : pass.a_stride;
   const std::int64_t along = kTransposed ? pass.a_stride : 1;
@@ -49,6 +50,7 @@ template <int kRows, bool kTransposed>
   do {
     each_sum([&](V& sum, int i, std::int64_t j)
                  SPANSTEP_LAMBDA { sum = hn::MulAdd(splat(a[i * across]), load(b + j), sum); });
+    if (kLooksAhead) prefetch(a + kPatch);
     a += along;
     b += b_stride;
   } while (--left > 0);
@@ -64,7 +66,7 @@ SPANSTEP_INLINE void accumulate_patch(const Pass& pass) {
   } else if constexpr (kLanes == 8 || (kLanes == 4 && HWY_ARCH_ARM_A64)) {
     accumulate<6, kTransposed>(pass, 0);
     accumulate<5, kTransposed>(pass, 6);
-    accumulate<5, kTransposed>(pass, 11);
+    accumulate<5, kTransposed, kTransposed>(pass, 11);
   } else {
     for (std::int64_t i = 0; i < kPatch; i += 2) accumulate<2, kTransposed>(pass, i);
   }
@@ -82,6 +84,8 @@ void multiply_region(const Product& p, const Region& region) {
       for (std::int64_t row = first_row; row < region.row_end; row += kPatch) {
         pass.a = kTransposed ? element(p.a, start, row) : element(p.a, row, start);
         pass.out = element(p.out, row, column);
+        // The next patch of the result.
+        for (std::int64_t i = 0; i < kPatch; ++i) prefetch(pass.out + (kPatch + i) * p.out.stride);
         accumulate_patch<kTransposed>(pass);
         if (start + pass.depth == p.depth) finish_patch(p, row, column);
       }

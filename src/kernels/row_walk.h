@@ -67,6 +67,7 @@ void along_rows(const Block& block, const Coefficients& c, const Rows& rows) {
     const RowFactors factors = applies ? Rule::factors(totals, rows, c) : RowFactors();
     typename Rule::Sums sums;
     walk(types, ahead, 0, length, [&](const auto& at) SPANSTEP_LAMBDA {
+      at.expect_more(Rule::kSecondMoment);
       if (applies) move<Rule>(at.in(behind), lag > 0, splat(factors.a), splat(factors.b));
       if (measures) measure<Rule>(at, lag > 0, sums);
     });

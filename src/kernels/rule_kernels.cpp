@@ -9,6 +9,7 @@ namespace {
 /// m <- ema(m, g), v <- ema(v, g^2), u = m / (sqrt(v) + eps). 28 bytes.
 void adamw(const Block& block, const Coefficients& c) {
   walk(block, c, [](const auto& at) SPANSTEP_LAMBDA {
+    at.expect_more(true);
     const V w = at.weights();
     const V g = hn::MulAdd(w, splat(at.c.coupled_decay), at.gradient());
     const auto [m, v] = advance_moments(at, g);
@@ -57,6 +58,7 @@ void adam_cm(const Block& block, const Coefficients& c) {
     auto* firsts = static_cast<std::uint16_t*>(slots.first);
     auto* seconds = static_cast<std::uint16_t*>(slots.second);
     walk(types, line, 0, block.length, [&](const auto& at) SPANSTEP_LAMBDA {
+      at.expect_more(true);
       const V g = at.gradient();
       const Moments next = at.c.round_bf16 ? advance_moments_bf16(at, g) : advance_moments(at, g);
       if (slots.written >= 0) {
