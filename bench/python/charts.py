@@ -33,7 +33,7 @@ def ratio_chart(title: str, bars: dict[str, float]) -> str:
 
 
 def error_chart(panels: dict[str, Points]) -> str:
-    """Error, on a log scale, against bits per value. Labels move apart where points are close."""
+    """Error, on a log scale, against bits per value. Labels stand in a column, set apart."""
     parts = []
     for index, (title, points) in enumerate(panels.items()):
         left = 60 + 480 * index
@@ -53,10 +53,11 @@ def error_chart(panels: dict[str, Points]) -> str:
         for name in sorted(points, key=logs.__getitem__, reverse=True):
             x, y = left + 50 * (points[name][0] - 2), 40 + decade * (high - logs[name])
             label_y = max(y, label_y + 14)
+            label_x = max(x + 20, left + 180)
             color = "#d55e00" if name.startswith("KvCache") else "#0072b2"
             parts += [
                 f"<circle cx='{x:.1f}' cy='{y:.1f}' r='4' fill='{color}'/>",
-                f"<path d='M{x:.1f} {y:.1f} L{x + 30:.1f} {label_y:.1f}' stroke='{color}'/>",
-                text(x + 33, label_y + 4, name),
+                f"<path d='M{x:.1f} {y:.1f} L{label_x:.1f} {label_y:.1f}' stroke='#8886'/>",
+                text(label_x + 3, label_y + 4, name),
             ]
     return picture(20 + 480 * len(panels), 430, parts)
