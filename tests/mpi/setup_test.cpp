@@ -2,6 +2,7 @@
 #include <spanstep/mpi.h>
 
 #include "support/c_api.h"
+#include "support/scratch_folder.h"
 
 namespace test {
 namespace {
@@ -21,11 +22,14 @@ TEST_CASE("misuse of MPI is an error, not an abort") {
 
   // An argument that only the C interface can get wrong leaves no rank waiting either.
   ok(spanstep_mpi_optimizer_create(MPI_COMM_WORLD, nullptr, &handle));
+  const ScratchFolder folder;
+  const std::string path = folder.path / "state";
+  ok(spanstep_optimizer_save(handle, path.c_str()));
   const spanstep_status expected = rank == 1 ? SPANSTEP_INVALID_ARGUMENT : SPANSTEP_MISMATCH;
-  refused(spanstep_optimizer_save(handle, rank == 1 ? nullptr : "unused"), "null pointer",
+  refused(spanstep_optimizer_save(handle, rank == 1 ? nullptr : path.c_str()), "null pointer",
           expected);
-  refused(spanstep_optimizer_load_with(handle, "unused", rank == 1 ? "{\"half\": 1}" : ""), "half",
-          expected);
+  refused(spanstep_optimizer_load_with(handle, path.c_str(), rank == 1 ? "{\"half\": 1}" : ""),
+          "half", expected);
   ok(spanstep_optimizer_step(handle, nullptr, nullptr));
   spanstep_optimizer_destroy(handle);
 
