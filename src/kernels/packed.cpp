@@ -145,13 +145,13 @@ SPANSTEP_INLINE void for_each_window(const Coded& coded, Body body) {
 #if SPANSTEP_NATIVE_F16
   if (coded.bits == 4 && coded.half_levels != nullptr) {
     const NibbleTable table(coded.half_levels);
-    constexpr std::int64_t kCodes = NibbleTable::kCodes;
+    constexpr std::int64_t kRun = NibbleTable::kCodes;
     const auto fill = [&](const std::uint8_t* codes, std::int64_t column, std::int64_t count,
                           std::uint16_t* out) SPANSTEP_LAMBDA {
       std::int64_t i = 0;
-      for (; i + kCodes <= count; i += kCodes) table.expand(codes + (column + i) / 2, out + i);
+      for (; i + kRun <= count; i += kRun) table.expand(codes + (column + i) / 2, out + i);
       if (i == count) return;
-      std::uint8_t rest[kCodes] = {};
+      std::uint8_t rest[kRun] = {};
       copy_short(rest, codes + (column + i) / 2, bytes - (column + i) / 2);
       table.expand(rest, out + i);
     };
