@@ -11,7 +11,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64" AND CMAKE_SIZEOF_VOID_P E
   set(SPANSTEP_KERNEL_FAMILY SPANSTEP_X86_KERNELS)
   set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2)
   set(SPANSTEP_avx2_FLAGS ${avx2} -DSPANSTEP_LEAST_LANES=8)
-  set(SPANSTEP_avx512_FLAGS ${avx2} -mavx512f -mavx512vl -mavx512dq -mavx512bw
+  set(SPANSTEP_avx512_FLAGS ${avx2} -mavx512f -mavx512cd -mavx512vl -mavx512dq -mavx512bw
                             -DSPANSTEP_LEAST_LANES=16)
   if(CMAKE_CXX_FLAGS MATCHES "sanitize=address")
     # Clang takes many minutes to instrument the vectors that Highway emulates without this.
