@@ -27,8 +27,8 @@ const std::vector<Rule> kRules = {
     spanstep::TiledMuon{.lr = 0.02},
     spanstep::Rmnp{.lr = 3e-3},
     spanstep::RowBlendAdamW{.lr = 6e-3, .beta2 = 0.95, .row_blend_warmup_steps = 40},
-    spanstep::AdamCM{.lr = 8e-4, .beta2 = 0.95},
-    spanstep::CriticalMomenta{.lr = 3e-3, .beta2 = 0.95}};
+    spanstep::AdamCM{.lr = 2e-4, .beta2 = 0.95},
+    spanstep::CriticalMomenta{.lr = 4e-4, .beta2 = 0.95}};
 
 double& rate_of(Rule& rule) {
   return std::visit([](auto& options) -> double& { return options.lr; }, rule);
@@ -100,6 +100,22 @@ class Study {
   Journal journal_;
 };
 
+/// The forward and backward pass is the same under every rule, but a shared machine's speed drifts
+/// between runs. So every rule's clock gets the pass's mean time, plus its own optimizer's.
+void level_clocks(std::vector<Result>& results) {
+  double pass_seconds = 0;
+  for (const Result& result : results) {
+    const Sample& last = result.mean.back();
+    pass_seconds += last.seconds / static_cast<double>(last.step) - result.optimizer_seconds;
+  }
+  pass_seconds /= static_cast<double>(results.size());
+  for (Result& result : results) {
+    for (Sample& sample : result.mean) {
+      sample.seconds = static_cast<double>(sample.step) * (pass_seconds + result.optimizer_seconds);
+    }
+  }
+}
+
 /// Prints the steps and seconds at which the curve first gets down to `target`.
 void print_arrival(const std::vector<Sample>& curve, double target) {
   const auto after = std::ranges::find_if(curve, [&](const Sample& s) { return s.loss <= target; });
@@ -155,6 +171,7 @@ void study(std::span<char*> arguments) {
     results.push_back(
         runs.examine(rule, results.empty() || takes_all ? nullptr : &results[0].rule));
   }
+  level_clocks(results);
   print_tables(results);
 
   const char* loss = "validation loss (nats per byte)";
