@@ -59,6 +59,8 @@ foreach(way find_package pkg_config own_eigen add_subdirectory fetch_content)
   spanstep_optional_test(packaging/${way} "" ${CMAKE_CURRENT_SOURCE_DIR}/packaging/check.sh ${way}
                          ${PROJECT_BINARY_DIR} ${SPANSTEP_EIGEN_DIR})
 endforeach()
+# It builds the whole library, so it starts first.
+set_tests_properties(packaging/fetch_content PROPERTIES COST 100)
 
 # Gives clang-tidy their compile commands.
 add_library(spanstep_consumers OBJECT EXCLUDE_FROM_ALL packaging/consumer.c packaging/eigen_host.cpp)

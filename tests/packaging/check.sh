@@ -84,7 +84,8 @@ case $way in
     # The host's flags reach the library's sources here, and must not break them.
     configure C "include(FetchContent)
       FetchContent_Declare(spanstep GIT_REPOSITORY [[file://$work/origin]] GIT_TAG $(git -C origin rev-parse HEAD))
-      FetchContent_MakeAvailable(spanstep)" -DCMAKE_CXX_FLAGS='-ffast-math -fno-exceptions'
+      FetchContent_MakeAvailable(spanstep)" -DCMAKE_CXX_FLAGS='-ffast-math -fno-exceptions' \
+      -DSPANSTEP_UNITY=ON
     cmake --build out
     out/consumer ;;
 esac
