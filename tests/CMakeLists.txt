@@ -9,6 +9,7 @@ endif()
 find_package(Threads REQUIRED)
 
 set(suites
+  c_api/layout_test
   c_api/lut_test
   c_api/optimizer_test
   c_api/shard_test
@@ -112,6 +113,10 @@ if(NOT CMAKE_CXX_FLAGS MATCHES "sanitize" AND NOT SPANSTEP_UNITY)
                    $<TARGET_FILE:example_quantize>)
   set_tests_properties(kernels/symbols PROPERTIES LABELS kernels)
 endif()
+
+add_test(NAME c_api/functions COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/c_api/check_functions.sh
+                                      ${CMAKE_NM} $<TARGET_FILE:spanstep>)
+set_tests_properties(c_api/functions PROPERTIES LABELS c_api)
 
 if(SPANSTEP_DEMO)
   add_test(NAME demo/run COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/demo/check_run.sh

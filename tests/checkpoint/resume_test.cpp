@@ -6,6 +6,7 @@
 #include "support/catch.h"
 #include "support/checkpoints.h"
 #include "support/golden.h"
+#include "support/samples.h"
 #include "support/scratch_folder.h"
 
 namespace test {
@@ -190,6 +191,15 @@ TEST_CASE("files load as other writers make them") {
     network.optimizer.load(file);
     CHECK(state_of(network.optimizer) == Values{-3, 4, 1, 2, 0, 0, 7});
   }
+}
+
+TEST_CASE("stochastic rounding draws the bits that it drew for the stored checkpoint") {
+  StochasticRun fresh;
+  fresh.advance(0, 3);
+  StochasticRun stored;
+  stored.optimizer.load(SPANSTEP_TEST_DATA "/stochastic_v1.safetensors");
+  CHECK(same_bits(state_of(stored.optimizer), state_of(fresh.optimizer)));
+  CHECK(mean(fresh.weights.values()) == -0x1.c42f14ccccccdp-8);
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ void copy(Isa isa, const ConstView& from, const View& to) {
 TEST_CASE("copies go between any layouts and types") {
   for (const Isa isa : available_isas()) {
     for (const Shape& shape : {Shape{1, 1}, Shape{8, 8}, Shape{37, 21}, Shape{16, 35}}) {
-      const Values values = gaussian(count_of(shape), 1);
+      const Values values = coarse(gaussian(count_of(shape), 1));
       for (std::size_t from = 0; from < 18; ++from) {
         for (std::size_t to = 0; to < 18; ++to) {
           const Tensor source(shape, values, kDTypes[from / 6], kLayouts[from % 6]);

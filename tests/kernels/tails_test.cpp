@@ -15,7 +15,7 @@ TEST_CASE("every length and type follows the formulas and touches no other byte"
   for (const auto& [name, rule] : all_rules()) {
     if (imitates_bf16(rule)) continue;
     for (const std::int64_t length : lengths) {
-      Trial trial = {.rule = rule, .shape = {2, length}, .steps = 2};
+      Trial trial = {.rule = rule, .shape = {2, length}, .steps = 2, .is_coarse = true};
       const Values exact = exact_training(trial);
       for (const Isa isa : available_isas()) {
         INFO(name << " on " << name_of(isa) << ", length " << length);
@@ -23,7 +23,8 @@ TEST_CASE("every length and type follows the formulas and touches no other byte"
                  .shape = {2, length},
                  .options = {.isa = isa},
                  .weight_layout = Layout::padded,
-                 .steps = 2};
+                 .steps = 2,
+                 .is_coarse = true};
         const Values full = trial.run();
         CHECK(relative_error(full, exact, trial.start()) < tolerance_of(rule));
         for (const DType dtype : {DType::bf16, DType::f16}) {

@@ -3,6 +3,7 @@
 #include "support/allocations.h"
 #include "support/c_api.h"
 #include "support/executors.h"
+#include "support/samples.h"
 #include "support/scratch_folder.h"
 #include "support/tensor.h"
 
@@ -258,6 +259,20 @@ TEST_CASE("the cache works from C") {
   ok(spanstep_kv_load_memory(kv, bytes.data(), count));
   ok(spanstep_kv_tokens(kv, &count));
   CHECK(count == 1);
+}
+
+TEST_CASE("the stored caches of version 1 with real heads open on every instruction set") {
+  for (const std::int64_t dim : {64, 80, 128}) {
+    for (const Isa isa : available_isas()) {
+      INFO(dim << " on " << name_of(isa));
+      KvCache cache({.kv_heads = 1, .head_dim = dim, .isa = isa});
+      cache.load(SPANSTEP_TEST_DATA "/kv_v1_" + std::to_string(dim) + ".bin");
+      REQUIRE(cache.tokens() == 133);
+      // One wrong sign in the rotation would take the error past 0.19.
+      CHECK(relative_error(Tokens(cache).keys.values(), sample_values(133 * dim, 1), {}) < 0.1);
+      CHECK(relative_error(Tokens(cache).values.values(), sample_values(133 * dim, 2), {}) < 0.1);
+    }
+  }
 }
 
 }  // namespace

@@ -37,7 +37,7 @@ TEST_CASE("every value decodes to the nearest level of its own codebook") {
 
 TEST_CASE("threads, layouts and input types do not change a code") {
   const Shape shape = {5, 64, 80};
-  const Values values = gaussian(count_of(shape), 2);
+  const Values values = coarse(gaussian(count_of(shape), 2));
   for (const Preconditioner preconditioner : {Preconditioner::none, Preconditioner::tanh}) {
     LutOptions options = {.segment_count = 3, .preconditioner = preconditioner, .threads = 1};
     Quantized expected(options, Tensor(shape, values).view);

@@ -116,5 +116,28 @@ TEST_CASE("statistics reach C") {
   CHECK(std::abs(stats.update_rms - (values[0] - 2)) < 1e-6);
 }
 
+TEST_CASE("matrices too large for one task follow the formulas, with equal bits on any threads") {
+  const std::vector<std::pair<Muon, Shape>> cases = {
+      {Muon{}, {528, 515}},
+      {Muon{.coefficients = NsPreset::polar_express}, {2051, 130}},
+      {Muon{.head_splits = 2, .row_norm_beta = 0.9}, {140, 3900}}};
+  for (const auto& [rule, shape] : cases) {
+    Trial trial = {.rule = rule, .shape = shape, .steps = count_of(shape) < 300000 ? 1 : 2};
+    const Values exact = exact_training(trial);
+    for (const Isa isa : available_isas()) {
+      INFO(shape[0] << " by " << shape[1] << " on " << name_of(isa));
+      trial.options = {.threads = 1, .isa = isa};
+      trial.weight_layout = Layout::row_major;
+      const Values alone = trial.run();
+      CHECK(relative_error(alone, exact, trial.start()) < tolerance_of(rule));
+      trial.options.threads = 3;
+      trial.weight_layout = Layout::column_major;
+      CHECK(relative_error(trial.run(), exact, trial.start()) < tolerance_of(rule));
+      trial.weight_layout = Layout::row_major;
+      CHECK(same_bits(trial.run(), alone));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace test

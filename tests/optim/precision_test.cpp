@@ -15,6 +15,7 @@ TEST_CASE("half-precision gradients and master weights give the bits of float32"
   for (const auto& [name, rule] : all_rules()) {
     for (const Isa isa : available_isas()) {
       Trial trial = {rule, {3, 18, 37}, {.max_grad_norm = 0.5, .isa = isa}};
+      trial.is_coarse = true;
       const Values expected = trial.run();
       for (const DType dtype : kHalves) {
         INFO(name << " on " << name_of(isa) << ", dtype " << int(dtype));

@@ -94,7 +94,8 @@ TEST_CASE("nothing is allocated after the first step") {
       const Tensor late({64, 70});
       const Tensor late_gradient({64, 70}, gaussian(4480, 1));
       const ParamId id = rig.optimizer.add(rig.group, "late", late.view);
-      CHECK(count_allocations([&] { rig.advance(0, 1); }) > 0);
+      write(rig.gradient.view, rig.trial.gradient(0));
+      CHECK(count_allocations([&] { rig.optimizer.step(); }) > 0);
       CHECK(count_allocations([&] {
               rig.optimizer.set_grad(id, late_gradient.view);
               rig.optimizer.set_weights(id, late.view);

@@ -55,7 +55,8 @@ TEST_CASE("half precision is rounded as in one process, whatever each rank's lay
           .rule = rule,
           .options = {.threads = 1, .seed = 7},
           .precision = {DType::bf16, half},
-          .weight_type = half == HalfWeights::stochastic ? DType::bf16 : DType::f16};
+          .weight_type = half == HalfWeights::stochastic ? DType::bf16 : DType::f16,
+          .is_coarse = true};
       const Values expected = trained_alone(trial, 3);
       on_ranks(3, [&](const Rank& rank) {
         Trial own = trial;

@@ -34,9 +34,9 @@ struct Network {
            spanstep::DType dtype = spanstep::DType::f32) {
     const auto seed = std::uint64_t{static_cast<unsigned char>(name[0])};
     const Tensor& weights =
-        tensors.emplace_back(shape, gaussian(count_of(shape), seed, 0.1F), dtype);
+        tensors.emplace_back(shape, coarse(gaussian(count_of(shape), seed, 0.1F)), dtype);
     optimizer.add(group, name, weights.view,
-                  tensors.emplace_back(shape, gaussian(count_of(shape), seed + 1)).view);
+                  tensors.emplace_back(shape, coarse(gaussian(count_of(shape), seed + 1))).view);
   }
 
   std::deque<Tensor> tensors;

@@ -1,5 +1,6 @@
 #include "support/exact.h"
 
+#include <Eigen/Core>
 #include <algorithm>
 #include <cmath>
 #include <valarray>
@@ -23,26 +24,17 @@ Array through_bf16(const Array& x) {
   return x.apply([](double value) { return double{to_float(to_bf16(static_cast<float>(value)))}; });
 }
 
-/// [rows, depth] times [depth, columns], where the second may be given transposed.
-Array product(const Array& a, const Array& b, std::size_t rows, std::size_t depth,
-              bool b_transposed) {
-  const std::size_t columns = b.size() / depth;
-  Array out(rows * columns);
-  for (std::size_t i = 0; i < rows; ++i) {
-    for (std::size_t k = 0; k < depth; ++k) {
-      for (std::size_t j = 0; j < columns; ++j) {
-        out[i * columns + j] +=
-            a[i * depth + k] * b[b_transposed ? j * depth + k : k * columns + j];
-      }
-    }
-  }
-  return out;
-}
-
-Array polynomial_step(const Array& x, std::size_t rows, const std::array<double, 3>& p) {
-  const Array gram = product(x, x, rows, x.size() / rows, true);
-  const Array once = product(gram, x, rows, rows, false);
-  return p[0] * x + p[1] * once + p[2] * product(gram, once, rows, rows, false);
+Array polynomial_step(Array values, std::size_t rows, const std::array<double, 3>& p) {
+  using Matrix = Eigen::Matrix<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+  Eigen::Map<Matrix> given(&values[0], Eigen::Index(rows), Eigen::Index(values.size() / rows));
+  // The step commutes with transposing, so the Gram matrix can be the smaller one.
+  const bool tall = given.rows() > given.cols();
+  Matrix x = tall ? Matrix(given.transpose()) : Matrix(given);
+  const Matrix gram = x * Matrix(x.transpose());
+  const Matrix factor = p[1] * gram + p[2] * Matrix(gram * gram);
+  x = p[0] * x + Matrix(factor * x);
+  given = tall ? Matrix(x.transpose()) : x;
+  return values;
 }
 
 NsStep polynomial(const NsCoefficients& coefficients, std::size_t step) {

@@ -32,8 +32,10 @@ struct Replica {
   }
 
   [[nodiscard]] Values gradient(std::size_t param, int step, int rank) const {
-    return gaussian(weights[param].view.size(), 1000 * step + 10 * param + rank + 100,
-                    step % 2 == 0 ? 0.02F : 0.1F);
+    const Values values =
+        gaussian(weights[param].view.size(), 1000 * step + 10 * param + rank + 100,
+                 step % 2 == 0 ? 0.02F : 0.1F);
+    return trial.is_coarse || size_of(trial.gradient_type) == 2 ? coarse(values) : values;
   }
 
   /// Sets the gradients to the mean of those of the ranks [first, end).

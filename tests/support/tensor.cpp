@@ -40,8 +40,13 @@ Values gaussian(std::int64_t count, std::uint64_t seed, float spread) {
   std::mt19937_64 random(seed);
   std::normal_distribution<float> normal(0, spread);
   Values values(count);
+  for (float& value : values) value = normal(random);
+  return values;
+}
+
+Values coarse(Values values) {
   for (float& value : values)
-    value = to_float(spanstep::to_f16(to_float(spanstep::to_bf16(normal(random)))));
+    value = to_float(spanstep::to_f16(to_float(spanstep::to_bf16(value))));
   return values;
 }
 

@@ -22,8 +22,10 @@ inline constexpr std::array kDTypes = {spanstep::DType::f32, spanstep::DType::bf
 
 std::int64_t count_of(const Shape& shape);
 
-/// Gaussian values that every element type holds exactly.
+/// With all the bits of a float32.
 Values gaussian(std::int64_t count, std::uint64_t seed, float spread = 1);
+/// Rounded so that every element type holds them exactly.
+Values coarse(Values values);
 
 /// Both in row-major order.
 Values read(const spanstep::ConstView& view);

@@ -44,11 +44,15 @@ std::vector<Shape> shapes_for(const Rule& rule) {
   return shapes;
 }
 
-Values Trial::start() const { return gaussian(count_of(shape), 1, 0.05F); }
+Values Trial::start() const {
+  const Values values = gaussian(count_of(shape), 1, 0.05F);
+  return is_coarse || size_of(weight_type) == 2 ? coarse(values) : values;
+}
 
 Values Trial::gradient(int step) const {
   constexpr std::array kSpreads = {0.02F, 0.1F, 0.005F, 0.05F, 0.01F};
-  return gaussian(count_of(shape), 100 + step, kSpreads[step % kSpreads.size()]);
+  const Values values = gaussian(count_of(shape), 100 + step, kSpreads[step % kSpreads.size()]);
+  return is_coarse || size_of(gradient_type) == 2 ? coarse(values) : values;
 }
 
 Values Trial::run() const {

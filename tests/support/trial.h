@@ -30,6 +30,8 @@ struct Trial {
   Layout weight_layout = Layout::row_major;
   Layout gradient_layout = Layout::row_major;
   int steps = 4;
+  /// Gives float32 operands the values that half-precision ones get.
+  bool is_coarse = false;
 
   [[nodiscard]] Values start() const;
   /// Of step 0, 1 and so on. Their norms go up and down.
