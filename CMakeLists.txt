@@ -12,7 +12,7 @@ option(SPANSTEP_HOST_TESTS "With the tests, also test packaging and example host
 option(SPANSTEP_FUZZERS "With the tests, also build the libFuzzer targets" OFF)
 option(SPANSTEP_DEMO "Build the training demo" OFF)
 option(SPANSTEP_BENCHMARKS "Build the microbenchmarks" OFF)
-option(SPANSTEP_UNITY "Compile each folder of the library as one unit, which is faster" OFF)
+option(SPANSTEP_UNITY "Compile each folder of the library as one unit, which is faster" ON)
 option(SPANSTEP_WERROR "Treat warnings as errors" OFF)
 option(SPANSTEP_INSTALL "Add install rules" ${PROJECT_IS_TOP_LEVEL})
 

@@ -1,86 +1,26 @@
-add_library(spanstep
-  c_api/boundary.cpp
-  c_api/checkpoint.cpp
-  c_api/kv.cpp
-  c_api/lut.cpp
-  c_api/optimizer.cpp
-  c_api/rule.cpp
-  c_api/shard.cpp
-  lut/codec.cpp
-  lut/finite.cpp
-  lut/fit.cpp
-  lut/kv/attention.cpp
-  lut/kv/kv_cache.cpp
-  lut/kv/layer.cpp
-  lut/kv/page_codec.cpp
-  lut/kv/storage.cpp
-  lut/levels.cpp
-  lut/lut.cpp
-  lut/packed_calls.cpp
-  lut/page_format.cpp
-  optim/checkpoint/contents.cpp
-  optim/checkpoint/format.cpp
-  optim/checkpoint/load.cpp
-  optim/checkpoint/safetensors.cpp
-  optim/checkpoint/save.cpp
-  optim/gradients.cpp
-  optim/job.cpp
-  optim/method.cpp
-  optim/optimizer.cpp
-  optim/options.cpp
-  optim/pieces.cpp
-  optim/recipes.cpp
-  optim/registry.cpp
-  optim/registry_step.cpp
-  optim/rule_json.cpp
-  optim/rules/adam_cm.cpp
-  optim/rules/adamw.cpp
-  optim/rules/critical_momenta.cpp
-  optim/rules/muon.cpp
-  optim/rules/rmnp.cpp
-  optim/rules/row_blend_adamw.cpp
-  optim/rules/tiled_muon.cpp
-  optim/schedule.cpp
-  optim/scratch.cpp
-  optim/shard/agreement.cpp
-  optim/shard/collective.cpp
-  optim/shard/plan.cpp
-  optim/shard/sharding.cpp
-  optim/shard/traffic.cpp
-  optim/state.cpp
-  optim/step.cpp
-  optim/update.cpp
-  optim/worker.cpp
-  runtime/cpu.cpp
-  runtime/crc32.cpp
-  runtime/fields.cpp
-  runtime/files.cpp
-  runtime/grid.cpp
-  runtime/json.cpp
-  runtime/json_options.cpp
-  runtime/memory.cpp
-  runtime/names.cpp
-  runtime/overlap.cpp
-  runtime/team.cpp
-  runtime/views.cpp)
-
-get_target_property(sources spanstep SOURCES)
-foreach(source ${sources})
-  cmake_path(GET source PARENT_PATH folder)
-  string(MAKE_C_IDENTIFIER ${folder} folder)
-  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+# Every source of these folders is built, so a new rule needs no entry here. Those whose names end
+# in _kernel or _kernels are compiled once per instruction set.
+set(sources "")
+set(kernels "")
+foreach(folder base exec simd linalg engine rules checkpoint shard optimizer lut kv c_api)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${folder}/*.cpp)
+  foreach(file ${files})
+    if(file MATCHES "_kernels?\\.cpp$")
+      list(APPEND kernels ${file})
+      set_source_files_properties(${file} PROPERTIES UNITY_GROUP ${folder}_kernels)
+    else()
+      list(APPEND sources ${file})
+      set_source_files_properties(${file} PROPERTIES UNITY_GROUP ${folder})
+    endif()
+  endforeach()
 endforeach()
-set_target_properties(spanstep PROPERTIES UNITY_BUILD ${SPANSTEP_UNITY} UNITY_BUILD_MODE GROUP)
+# A C program that uses one half of the library must not link the other.
+set_source_files_properties(c_api/kv.cpp c_api/lut.cpp PROPERTIES UNITY_GROUP c_api_quantizer)
+set_source_files_properties(c_api/boundary.cpp PROPERTIES UNITY_GROUP c_api_boundary)
 
-spanstep_add_kernels(spanstep
-  kernels/eigen_product.cpp
-  kernels/lut_kernels.cpp
-  kernels/matrix_kernels.cpp
-  kernels/memory_kernels.cpp
-  kernels/packed.cpp
-  kernels/page_kernels.cpp
-  kernels/rule_kernels.cpp
-  kernels/sort.cpp)
+add_library(spanstep ${sources})
+set_target_properties(spanstep PROPERTIES UNITY_BUILD ${SPANSTEP_UNITY} UNITY_BUILD_MODE GROUP)
+spanstep_add_kernels(spanstep ${kernels})
 
 target_include_directories(spanstep SYSTEM PRIVATE ${SPANSTEP_JSON_DIR})
 target_compile_definitions(spanstep PRIVATE nlohmann=spanstep_json)

@@ -8,37 +8,15 @@ if(Catch2_VERSION VERSION_LESS 2.13)
 endif()
 find_package(Threads REQUIRED)
 
-set(suites
-  c_api/layout_test
-  c_api/lut_test
-  c_api/optimizer_test
-  c_api/shard_test
-  checkpoint/faults_test
-  checkpoint/resume_test
-  kernels/memory_test
-  kernels/product_test
-  kernels/sort_test
-  kernels/tails_test
-  lut/fits_test
-  lut/golden_test
-  lut/kv_cache_test
-  lut/lut_test
-  lut/packed_page_test
-  optim/errors_test
-  optim/golden_test
-  optim/host_test
-  optim/layouts_test
-  optim/muon_family_test
-  optim/precision_test
-  optim/properties_test
-  optim/registry_test
-  optim/rules_test
-  runtime/views_test
-  shard/plan_test
-  shard/threads_test)
-if(SPANSTEP_DEMO)
-  list(APPEND suites demo/pass_test)
+# These run twice: with threads as the ranks, and on MPI.
+set(sharded shard/checkpoints_test.cpp shard/failures_test.cpp shard/steps_test.cpp)
+
+file(GLOB suites CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*_test.cpp)
+list(REMOVE_ITEM suites ${sharded} mpi/setup_test.cpp)
+if(NOT SPANSTEP_DEMO)
+  list(FILTER suites EXCLUDE REGEX "^demo/")
 endif()
+list(TRANSFORM suites REPLACE "\\.cpp$" "")
 
 add_library(spanstep_test_support OBJECT support/allocations.cpp support/exact.cpp
             support/golden.cpp support/main.cpp support/tensor.cpp support/trial.cpp)
@@ -73,16 +51,14 @@ function(spanstep_suite name source)
   spanstep_test_code(${name})
 endfunction()
 
-# These run twice: with threads as the ranks, and on MPI.
-add_library(sharded_cases OBJECT shard/checkpoints_test.cpp shard/failures_test.cpp
-            shard/steps_test.cpp)
+add_library(sharded_cases OBJECT ${sharded})
 spanstep_test_code(sharded_cases)
 
 foreach(suite ${suites})
   string(REPLACE "/" "_" name ${suite})
   spanstep_suite(${name} ${suite}.cpp)
   set(cases "")
-  if(CMAKE_CXX_FLAGS MATCHES "sanitize=thread" AND suite STREQUAL optim/properties_test)
+  if(CMAKE_CXX_FLAGS MATCHES "sanitize=thread" AND suite STREQUAL engine/properties_test)
     set(cases "[threads]") # The rest run on one thread there, and slowly.
   endif()
   add_test(NAME ${suite} COMMAND ${name} ${cases})
@@ -106,12 +82,12 @@ foreach(example first_steps quantize)
   set_tests_properties(examples/${example} PROPERTIES LABELS examples)
 endforeach()
 
-if(NOT CMAKE_CXX_FLAGS MATCHES "sanitize" AND NOT SPANSTEP_UNITY)
-  add_test(NAME kernels/symbols
-           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/kernels/check_symbols.sh ${CMAKE_NM}
+if(NOT CMAKE_CXX_FLAGS MATCHES "sanitize")
+  add_test(NAME simd/symbols
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/simd/check_symbols.sh ${CMAKE_NM}
                    $<TARGET_FILE:spanstep> $<TARGET_FILE:example_first_steps>
                    $<TARGET_FILE:example_quantize>)
-  set_tests_properties(kernels/symbols PROPERTIES LABELS kernels)
+  set_tests_properties(simd/symbols PROPERTIES LABELS simd)
 endif()
 
 add_test(NAME c_api/functions COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/c_api/check_functions.sh

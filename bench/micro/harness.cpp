@@ -8,8 +8,8 @@
 #include <random>
 #include <set>
 
+#include "base/memory.h"
 #include "probes.h"
-#include "runtime/memory.h"
 
 namespace micro {
 namespace {
@@ -28,10 +28,10 @@ double probe(Limit limit, const Setup& setup) {
   constexpr std::int64_t kChunk = 1 << 17;
   constexpr std::int64_t kChunks = 1 << 8;
   constexpr std::int64_t kPitch = kChunk * kChunks + 272;
-  static const spanstep::Buffer buffer(16 * kPitch, {"probes"});
+  static const spanstep::internal::Buffer buffer(16 * kPitch, {"probes"});
   static std::map<Limit, std::int64_t> runs;
   const std::int64_t ahead = runs[limit]++ % 2 * 256;
-  const auto& loops = spanstep::kernels::probes(
+  const auto& loops = spanstep::internal::kernels::probes(
       limit == Limit::multiplying ? setup.isa : spanstep::available_isas().back());
   double amount = 0;
   const double seconds = seconds_of([&] {

@@ -1,12 +1,13 @@
 #include <deque>
 
 #include "harness.h"
-#include "kernels/matrix_kernels.h"
+#include "linalg/matrix_kernels.h"
 
 namespace micro {
 namespace {
 
 using namespace spanstep;
+using namespace spanstep::internal;
 using Sides = std::array<std::int64_t, 2>;
 
 struct Model {

@@ -1,8 +1,8 @@
 #include "probes.h"
 
-#include "kernels/simd.h"
+#include "simd/simd.h"
 
-namespace spanstep::kernels::SPANSTEP_ISA {
+namespace spanstep::internal::kernels::SPANSTEP_ISA {
 namespace {
 
 constexpr std::int64_t kLine = 16;
@@ -59,4 +59,4 @@ double multiply(std::int64_t rounds, float* sink) {
 
 const Probes kProbes = {stream, read, multiply};
 
-}  // namespace spanstep::kernels::SPANSTEP_ISA
+}  // namespace spanstep::internal::kernels::SPANSTEP_ISA

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "kernels/dispatch.h"
+#include "simd/dispatch.h"
 
-namespace spanstep::kernels {
+namespace spanstep::internal::kernels {
 
 /// The memory probes walk four arrays, `pitch` floats apart, and prefetch `ahead` floats, if any.
 struct Probes {
@@ -18,4 +18,4 @@ struct Probes {
 
 SPANSTEP_DISPATCH(Probes, probes)
 
-}  // namespace spanstep::kernels
+}  // namespace spanstep::internal::kernels

@@ -12,6 +12,10 @@
 
 namespace spanstep {
 
+namespace internal {
+struct KvLayer;
+}  // namespace internal
+
 struct KvOptions {
   std::int64_t kv_heads = 0;  ///< Required.
   std::int64_t head_dim = 0;  ///< Required.
@@ -67,8 +71,7 @@ class SPANSTEP_API KvCache {
   void set_threads(int threads, Executor* executor = nullptr);
 
  private:
-  struct Layer;
-  std::unique_ptr<Layer> layer_;
+  std::unique_ptr<internal::KvLayer> layer_;
 };
 
 }  // namespace spanstep

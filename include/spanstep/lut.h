@@ -11,6 +11,10 @@
 
 namespace spanstep {
 
+namespace internal {
+struct LutCodec;
+}  // namespace internal
+
 /// `tanh` fits on squashed values. It clips outliers, and usually has the higher error.
 enum class Preconditioner { none, tanh };
 
@@ -114,12 +118,10 @@ class SPANSTEP_API Lut {
   [[nodiscard]] Isa isa() const;  ///< The instruction set in use.
 
  private:
-  struct Codec;
-
   LutLayout check_input(const ConstView& values, std::span<const std::uint8_t> codes,
                         std::span<const float> codebooks) const;
 
-  std::unique_ptr<Codec> codec_;
+  std::unique_ptr<internal::LutCodec> codec_;
 };
 
 }  // namespace spanstep

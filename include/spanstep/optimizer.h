@@ -98,7 +98,9 @@ struct RecipeGroups {
 /// and the output head should be. Flat views always take the partner.
 enum class Role { by_shape, partner };
 
+namespace internal {
 struct Registry;
+}  // namespace internal
 
 /// Not for use from two threads at once; separate optimizers are independent. Memory behind the
 /// views must stay valid while it is bound.
@@ -215,7 +217,7 @@ class SPANSTEP_API Optimizer {
   [[nodiscard]] std::optional<ParamStats> stats(ParamId param) const;
 
  private:
-  std::unique_ptr<Registry> registry_;
+  std::unique_ptr<internal::Registry> registry_;
 };
 
 }  // namespace spanstep

@@ -4,9 +4,9 @@
 #include <array>
 #include <new>
 
-#include "runtime/views.h"
+#include "exec/views.h"
 
-namespace spanstep::c_api {
+namespace spanstep::internal::c_api {
 namespace {
 
 // A fixed buffer, so that running out of memory can be reported too.
@@ -83,11 +83,11 @@ HostExecutor::HostExecutor(const spanstep_executor* host) {
   host_ = *host;
 }
 
-}  // namespace spanstep::c_api
+}  // namespace spanstep::internal::c_api
 
-using spanstep::c_api::dense;
+using spanstep::internal::c_api::dense;
 
-const char* spanstep_last_error() { return spanstep::c_api::last_error.data(); }
+const char* spanstep_last_error() { return spanstep::internal::c_api::last_error.data(); }
 
 const char* spanstep_version() { return spanstep::version(); }
 

@@ -5,12 +5,12 @@
 #include <string_view>
 #include <type_traits>
 
-#include "runtime/fail.h"
+#include "base/fail.h"
 #include "spanstep/c_api.h"
 #include "spanstep/runtime.h"
 #include "spanstep/view.h"
 
-namespace spanstep::c_api {
+namespace spanstep::internal::c_api {
 
 /// Records the parts as this thread's last error, cut short if they are very long.
 spanstep_status report(spanstep_status status,
@@ -68,4 +68,4 @@ class HostExecutor final : public Executor {
   spanstep_executor host_ = {};
 };
 
-}  // namespace spanstep::c_api
+}  // namespace spanstep::internal::c_api

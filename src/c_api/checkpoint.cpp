@@ -1,9 +1,10 @@
+#include "base/json_options.h"
 #include "c_api/optimizer.h"
-#include "optim/options.h"
-#include "runtime/json_options.h"
+#include "engine/options.h"
 
 using namespace spanstep;
-using namespace spanstep::c_api;
+using namespace spanstep::internal;
+using namespace spanstep::internal::c_api;
 
 namespace {
 

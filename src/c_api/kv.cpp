@@ -1,9 +1,10 @@
+#include "base/json_options.h"
 #include "c_api/boundary.h"
-#include "lut/kv/layer.h"
-#include "runtime/json_options.h"
+#include "kv/layer.h"
 
 using namespace spanstep;
-using namespace spanstep::c_api;
+using namespace spanstep::internal;
+using namespace spanstep::internal::c_api;
 
 struct spanstep_kv {
   KvCache cache;

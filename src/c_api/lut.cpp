@@ -1,12 +1,13 @@
 #include "spanstep/lut.h"
 
+#include "base/json_options.h"
 #include "c_api/boundary.h"
+#include "exec/views.h"
 #include "lut/options.h"
-#include "runtime/json_options.h"
-#include "runtime/views.h"
 
 using namespace spanstep;
-using namespace spanstep::c_api;
+using namespace spanstep::internal;
+using namespace spanstep::internal::c_api;
 
 struct spanstep_lut {
   Lut lut;

@@ -1,11 +1,12 @@
 #include "c_api/optimizer.h"
 
 #include "c_api/state.h"
-#include "optim/options.h"
-#include "optim/rule_json.h"
+#include "engine/options.h"
+#include "engine/rule_json.h"
 
 using namespace spanstep;
-using namespace spanstep::c_api;
+using namespace spanstep::internal;
+using namespace spanstep::internal::c_api;
 
 OptimizerOptions c_api::parse_options(const char* json, OptimizerOptions options) {
   JsonOptions("optimizer", json).read("optimizer", fields_of(options));

@@ -8,12 +8,12 @@
 
 struct spanstep_optimizer {
   spanstep::Optimizer optimizer;
-  std::unique_ptr<spanstep::c_api::HostExecutor> executor = {};
+  std::unique_ptr<spanstep::internal::c_api::HostExecutor> executor = {};
   spanstep::LoadReport load_report = {};
   std::string text = {};  ///< Behind the last string that a call gave out.
 };
 
-namespace spanstep::c_api {
+namespace spanstep::internal::c_api {
 
 /// `options`, with those that `json` gives.
 OptimizerOptions parse_options(const char* json, OptimizerOptions options);
@@ -23,4 +23,4 @@ spanstep_status with(Handle* handle, Body body) {
   return guarded([&] { return body(required(handle, "optimizer").optimizer); });
 }
 
-}  // namespace spanstep::c_api
+}  // namespace spanstep::internal::c_api

@@ -4,12 +4,14 @@
 
 #include "c_api/boundary.h"
 #include "c_api/state.h"
-#include "optim/rule_json.h"
-#include "runtime/cpu.h"
+#include "engine/rule_json.h"
+#include "exec/cpu.h"
+#include "exec/threads.h"
 #include "spanstep/schedule.h"
 
 using namespace spanstep;
-using namespace spanstep::c_api;
+using namespace spanstep::internal;
+using namespace spanstep::internal::c_api;
 
 spanstep_state c_api::to_c(const State& state) {
   spanstep_state result = {};

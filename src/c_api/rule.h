@@ -8,8 +8,8 @@ struct spanstep_rule {
   spanstep::UpdateOptions options;
 };
 
-namespace spanstep::c_api {
+namespace spanstep::internal::c_api {
 
 Shard from_c(const spanstep_shard& shard);
 
-}  // namespace spanstep::c_api
+}  // namespace spanstep::internal::c_api

@@ -4,10 +4,11 @@
 
 #include "c_api/optimizer.h"
 #include "c_api/rule.h"
-#include "optim/shard/collective.h"
+#include "shard/collective.h"
 
 using namespace spanstep;
-using namespace spanstep::c_api;
+using namespace spanstep::internal;
+using namespace spanstep::internal::c_api;
 
 namespace {
 

@@ -83,7 +83,8 @@ function(spanstep_add_kernels target)
     target_compile_options(${objects} PRIVATE ${SPANSTEP_${isa}_FLAGS} -O2 -fno-lto
                            -fno-strict-aliasing
                            $<$<AND:$<CXX_COMPILER_ID:GNU>,$<STREQUAL:${isa},avx512>>:-Wno-uninitialized>)
-    set_target_properties(${objects} PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
+    set_target_properties(${objects} PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF
+                          UNITY_BUILD ${SPANSTEP_UNITY} UNITY_BUILD_MODE GROUP)
     target_sources(${target} PRIVATE $<TARGET_OBJECTS:${objects}>)
   endforeach()
 endfunction()

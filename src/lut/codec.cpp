@@ -2,14 +2,14 @@
 
 #include <cstring>
 
-#include "kernels/grid_lines.h"
+#include "exec/cpu.h"
+#include "exec/views.h"
 #include "lut/fit.h"
-#include "runtime/cpu.h"
-#include "runtime/views.h"
+#include "simd/grid_lines.h"
 
-namespace spanstep {
+namespace spanstep::internal {
 
-Lut::Codec::Codec(const LutOptions& checked)
+LutCodec::LutCodec(const LutOptions& checked)
     : options(checked),
       team(checked.threads, checked.executor),
       isa(resolve(checked.isa)),
@@ -17,7 +17,7 @@ Lut::Codec::Codec(const LutOptions& checked)
       memory(kernels::memory_kernels(isa)),
       pages(kernels::page_kernels(isa)) {}
 
-LutLayout Lut::Codec::layout(const Extents& extent) const {
+LutLayout LutCodec::layout(const Extents& extent) const {
   const auto [count, tokens, dim] = extent;
   const std::int64_t groups = divide_up(dim, options.group_size);
   const double codes = static_cast<double>(count) * static_cast<double>(tokens) *
@@ -31,8 +31,8 @@ LutLayout Lut::Codec::layout(const Extents& extent) const {
           std::int64_t{1} << options.bits};
 }
 
-void Lut::Codec::quantize(const ConstView& values, Task wanted, std::uint8_t* codes,
-                          float* codebooks) {
+void LutCodec::quantize(const ConstView& values, Task wanted, std::uint8_t* codes,
+                        float* codebooks) {
   const Extents extent = extent_of(values);
   const LutLayout shape = layout(extent);
   if (shape.code_count() == 0) return;
@@ -49,7 +49,7 @@ void Lut::Codec::quantize(const ConstView& values, Task wanted, std::uint8_t* co
     fail("lut: fit optimal would have ", most, " values times ", shape.levels,
          " levels, but the limit is 2^28; raise segment_count");
   }
-  Carver counter;
+  Arena counter;
   const FitScratch counted(counter, most, optimal_levels);
 
   const Grid grid = grid_of(values);
@@ -84,16 +84,16 @@ void Lut::Codec::quantize(const ConstView& values, Task wanted, std::uint8_t* co
     }
   };
   team.run(tasks, 8 * shape.code_count(), [&](std::int64_t task, int worker) {
-    Carver carver(scratch.span().data() + (room_per_task ? task : worker) * counter.bytes());
-    const FitScratch arrays(carver, most, optimal_levels);
+    Arena arena(scratch.span().data() + (room_per_task ? task : worker) * counter.bytes());
+    const FitScratch arrays(arena, most, optimal_levels);
     for (std::int64_t book = task * batch; book < std::min(books, (task + 1) * batch); ++book) {
       fit(book, arrays);
     }
   });
 }
 
-void Lut::Codec::decode(const LutLayout& shape, const std::uint8_t* codes, const float* codebooks,
-                        std::int64_t first_token, const Grid& out, const Extents& extent) const {
+void LutCodec::decode(const LutLayout& shape, const std::uint8_t* codes, const float* codebooks,
+                      std::int64_t first_token, const Grid& out, const Extents& extent) const {
   // Small enough for a copy on the stack, where `out` is not rows of float32.
   constexpr std::int64_t kValues = 8192;
   const Tiling boxes = Tiling::of_volume(extent, kValues);
@@ -131,4 +131,4 @@ void Lut::Codec::decode(const LutLayout& shape, const std::uint8_t* codes, const
   });
 }
 
-}  // namespace spanstep
+}  // namespace spanstep::internal

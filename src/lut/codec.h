@@ -3,14 +3,14 @@
 
 #include <algorithm>
 
-#include "kernels/lut_kernels.h"
-#include "kernels/memory_kernels.h"
-#include "kernels/page_kernels.h"
-#include "runtime/grid.h"
-#include "runtime/team.h"
+#include "exec/grid.h"
+#include "exec/threads.h"
+#include "lut/lut_kernels.h"
+#include "lut/page_kernels.h"
+#include "simd/memory_kernels.h"
 #include "spanstep/lut.h"
 
-namespace spanstep {
+namespace spanstep::internal {
 
 /// Tokens cut into runs whose lengths differ by at most one, the longer ones first.
 struct Segments {
@@ -28,8 +28,8 @@ struct Segments {
   }
 };
 
-struct Lut::Codec {
-  explicit Codec(const LutOptions& checked);
+struct LutCodec {
+  explicit LutCodec(const LutOptions& checked);
 
   [[nodiscard]] LutLayout layout(const Extents& extent) const;
 
@@ -54,7 +54,7 @@ struct Lut::Codec {
               std::int64_t first_token, const Grid& out, const Extents& extent) const;
 
   LutOptions options;
-  Team team;
+  Threads team;
   Isa isa;
   const kernels::LutKernels& kernels;
   const kernels::MemoryKernels& memory;
@@ -62,4 +62,4 @@ struct Lut::Codec {
   Buffer scratch;
 };
 
-}  // namespace spanstep
+}  // namespace spanstep::internal

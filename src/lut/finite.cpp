@@ -3,12 +3,12 @@
 #include <atomic>
 #include <cmath>
 
-#include "kernels/grid_lines.h"
-#include "runtime/views.h"
+#include "exec/views.h"
+#include "simd/grid_lines.h"
 
-namespace spanstep {
+namespace spanstep::internal {
 
-void check_finite(const ConstView& values, const Subject& subject, const Team& team,
+void check_finite(const ConstView& values, const Subject& subject, const Threads& team,
                   const kernels::MemoryKernels& memory, double limit) {
   const Sweep sweep(values);
   std::atomic<bool> finite = true;
@@ -30,4 +30,4 @@ void check_finite(const ConstView& values, const Subject& subject, const Team& t
   }
 }
 
-}  // namespace spanstep
+}  // namespace spanstep::internal

@@ -4,28 +4,28 @@
 #include <cmath>
 #include <limits>
 
-namespace spanstep {
+namespace spanstep::internal {
 namespace {
 
 constexpr float kLargest = std::numeric_limits<float>::max();
 
 template <class T>
-T* take_with_margins(Carver& carver, std::int64_t count) {
-  T* array = carver.take<T>(count + 2 * kernels::kLutMargin);
+T* take_with_margins(Arena& arena, std::int64_t count) {
+  T* array = arena.take<T>(count + 2 * kernels::kLutMargin);
   return array == nullptr ? nullptr : array + kernels::kLutMargin;
 }
 
 }  // namespace
 
-FitScratch::FitScratch(Carver& carver, std::int64_t count, std::int64_t optimal_levels)
-    : values(take_with_margins<float>(carver, count)),
-      codes(take_with_margins<std::uint8_t>(carver, count)),
-      sorted(take_with_margins<float>(carver, count)),
-      sums(take_with_margins<double>(carver, count)),
-      sort{take_with_margins<float>(carver, count), take_with_margins<std::uint32_t>(carver, count),
-           take_with_margins<std::uint32_t>(carver, count),
-           take_with_margins<std::uint32_t>(carver, count)},
-      optimal(carver, optimal_levels > 0 ? count : 0, optimal_levels) {}
+FitScratch::FitScratch(Arena& arena, std::int64_t count, std::int64_t optimal_levels)
+    : values(take_with_margins<float>(arena, count)),
+      codes(take_with_margins<std::uint8_t>(arena, count)),
+      sorted(take_with_margins<float>(arena, count)),
+      sums(take_with_margins<double>(arena, count)),
+      sort{take_with_margins<float>(arena, count), take_with_margins<std::uint32_t>(arena, count),
+           take_with_margins<std::uint32_t>(arena, count),
+           take_with_margins<std::uint32_t>(arena, count)},
+      optimal(arena, optimal_levels > 0 ? count : 0, optimal_levels) {}
 
 void fit_levels(const LutOptions& options, const kernels::LutKernels& kernels,
                 const FitScratch& scratch, std::int64_t count, float* levels, bool encodes) {
@@ -67,4 +67,4 @@ void fit_levels(const LutOptions& options, const kernels::LutKernels& kernels,
   }
 }
 
-}  // namespace spanstep
+}  // namespace spanstep::internal

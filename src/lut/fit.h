@@ -1,11 +1,11 @@
 // One codebook, fitted to one run of values.
 #pragma once
 
-#include "kernels/lut_kernels.h"
 #include "lut/levels.h"
+#include "lut/lut_kernels.h"
 #include "spanstep/lut.h"
 
-namespace spanstep {
+namespace spanstep::internal {
 
 /// Positions within a fit are 32-bit.
 inline constexpr std::int64_t kMaxFitValues = std::int64_t{1} << 30;
@@ -15,7 +15,7 @@ inline constexpr std::int64_t kMaxOptimalCells = std::int64_t{1} << 28;
 
 /// A worker's arrays for fits of up to `count` values.
 struct FitScratch {
-  FitScratch(Carver& carver, std::int64_t count, std::int64_t optimal_levels = 0);
+  FitScratch(Arena& arena, std::int64_t count, std::int64_t optimal_levels = 0);
 
   float* values;  ///< The caller's input.
   std::uint8_t* codes;
@@ -30,4 +30,4 @@ struct FitScratch {
 void fit_levels(const LutOptions& options, const kernels::LutKernels& kernels,
                 const FitScratch& scratch, std::int64_t count, float* levels, bool encodes);
 
-}  // namespace spanstep
+}  // namespace spanstep::internal

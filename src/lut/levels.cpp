@@ -5,9 +5,9 @@
 #include <limits>
 #include <numeric>
 
-#include "kernels/lut_kernels.h"
+#include "lut/lut_kernels.h"
 
-namespace spanstep {
+namespace spanstep::internal {
 namespace {
 
 /// The least squared error of the first values in k cells, from that in k - 1. The start of the
@@ -133,11 +133,11 @@ void density_levels(std::span<const float> sorted, std::span<float> levels) {
   }
 }
 
-OptimalScratch::OptimalScratch(Carver& carver, std::int64_t count, std::int64_t levels)
-    : sums(carver.take<double>(count + 1)),
-      squares(carver.take<double>(count + 1)),
-      costs{carver.take<double>(count + 1), carver.take<double>(count + 1)},
-      starts(carver.take<std::uint32_t>(levels * (count + 1))) {}
+OptimalScratch::OptimalScratch(Arena& arena, std::int64_t count, std::int64_t levels)
+    : sums(arena.take<double>(count + 1)),
+      squares(arena.take<double>(count + 1)),
+      costs{arena.take<double>(count + 1), arena.take<double>(count + 1)},
+      starts(arena.take<std::uint32_t>(levels * (count + 1))) {}
 
 void optimal_levels(std::span<const float> sorted, std::span<float> levels,
                     const OptimalScratch& scratch) {
@@ -156,4 +156,4 @@ void optimal_levels(std::span<const float> sorted, std::span<float> levels,
   }
 }
 
-}  // namespace spanstep
+}  // namespace spanstep::internal

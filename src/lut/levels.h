@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <span>
 
-#include "runtime/memory.h"
+#include "base/memory.h"
 
-namespace spanstep {
+namespace spanstep::internal {
 
 /// NumPy's linear quantiles, with its float32 roundings.
 void quantile_levels(std::span<const float> sorted, std::span<float> levels);
@@ -18,7 +18,7 @@ bool distinct_levels(std::span<const float> sorted, std::span<float> levels);
 void density_levels(std::span<const float> sorted, std::span<float> levels);
 
 struct OptimalScratch {
-  OptimalScratch(Carver& carver, std::int64_t count, std::int64_t levels);
+  OptimalScratch(Arena& arena, std::int64_t count, std::int64_t levels);
 
   double* sums;
   double* squares;
@@ -30,4 +30,4 @@ struct OptimalScratch {
 void optimal_levels(std::span<const float> sorted, std::span<float> levels,
                     const OptimalScratch& scratch);
 
-}  // namespace spanstep
+}  // namespace spanstep::internal

@@ -3,14 +3,14 @@
 
 #include <cmath>
 
-#include "kernels/grid_lines.h"
+#include "exec/overlap.h"
+#include "exec/views.h"
 #include "lut/codec.h"
 #include "lut/finite.h"
 #include "lut/options.h"
-#include "runtime/overlap.h"
-#include "runtime/views.h"
+#include "simd/grid_lines.h"
 
-namespace spanstep {
+namespace spanstep::internal {
 namespace {
 
 void check_pages(const ConstView& view, const Subject& subject) {
@@ -66,9 +66,15 @@ Fields fields_of(LutOptions& options) {
       .append_all(runtime_fields(options.threads, options.isa));
 }
 
+}  // namespace spanstep::internal
+
+namespace spanstep {
+
+using namespace internal;
+
 Lut::Lut(const LutOptions& options) {
-  check_options("lut", options);
-  codec_ = std::make_unique<Codec>(options);
+  check("lut", fields_of(bindable(options)));
+  codec_ = std::make_unique<LutCodec>(options);
 }
 
 Lut::Lut(Lut&& other) noexcept = default;
@@ -97,12 +103,12 @@ void Lut::quantize(const ConstView& values, std::span<std::uint8_t> codes,
                    std::span<float> codebooks) {
   check_buffer(codes, layout(values).code_count(), "codes");
   check_input(values, codes, codebooks);
-  codec_->quantize(values, Codec::Task::both, codes.data(), codebooks.data());
+  codec_->quantize(values, LutCodec::Task::both, codes.data(), codebooks.data());
 }
 
 void Lut::fit(const ConstView& values, std::span<float> codebooks) {
   check_input(values, {}, codebooks);
-  codec_->quantize(values, Codec::Task::fit, nullptr, codebooks.data());
+  codec_->quantize(values, LutCodec::Task::fit, nullptr, codebooks.data());
 }
 
 void Lut::encode(const ConstView& values, std::span<const float> codebooks,
@@ -117,7 +123,8 @@ void Lut::encode(const ConstView& values, std::span<const float> codebooks,
       fail("codebooks: entry ", i, " is below the one before it, but levels must ascend");
     }
   }
-  codec_->quantize(values, Codec::Task::encode, codes.data(), const_cast<float*>(codebooks.data()));
+  codec_->quantize(values, LutCodec::Task::encode, codes.data(),
+                   const_cast<float*>(codebooks.data()));
 }
 
 LutReport Lut::measure(const ConstView& values, std::span<const std::uint8_t> codes,

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "runtime/fields.h"
+#include "base/fields.h"
 #include "spanstep/lut.h"
 
-namespace spanstep {
+namespace spanstep::internal {
 
 Fields fields_of(LutOptions& options);
 
-}  // namespace spanstep
+}  // namespace spanstep::internal

@@ -2,12 +2,12 @@
 #include <cmath>
 #include <cstring>
 
-#include "kernels/grid_lines.h"
+#include "exec/views.h"
 #include "lut/finite.h"
 #include "lut/page_format.h"
-#include "runtime/views.h"
+#include "simd/grid_lines.h"
 
-namespace spanstep {
+namespace spanstep::internal {
 namespace {
 
 using kernels::kPad;
@@ -27,6 +27,28 @@ void for_each_block(const PackedPage& page, std::int64_t group, std::int64_t fir
 }
 
 }  // namespace
+
+std::array<float*, 2> LutCodec::stage_product(const Subject& subject, const ConstView& in,
+                                              std::int64_t depth, const View& out,
+                                              std::int64_t columns, std::int64_t stride) {
+  check_matrix(in, -1, depth, subject);
+  const std::int64_t count = in.shape[0];
+  check_matrix(out, count, columns, {"out"});
+  check_writable(out, {"out"});
+  check_finite(in, subject, team, memory);
+  if (out.size() == 0) return {};
+  float* copy = floats(in.size() + kPad + count * stride);
+  if (in.size() > 0)
+    memory.copy(lines_at(grid_of(in), {}), {copy, DType::f32, depth}, count, depth);
+  std::fill_n(copy + in.size(), kPad + count * stride, 0.0F);
+  return {copy, copy + in.size() + kPad};
+}
+
+}  // namespace spanstep::internal
+
+namespace spanstep {
+
+using namespace internal;
 
 PackedPage Lut::pack(const ConstView& values) {
   check_matrix(values, -1, -1, {"values"});
@@ -59,7 +81,7 @@ PackedPage Lut::pack(const ConstView& values) {
     codec_->memory.copy({codebooks.data()}, stored, 1, shape.level_count());
     codec_->memory.copy(stored, {codebooks.data()}, 1, shape.level_count());
   }
-  codec_->quantize(values, Codec::Task::encode, codes.data(), codebooks.data());
+  codec_->quantize(values, LutCodec::Task::encode, codes.data(), codebooks.data());
   for (std::int64_t run = 0; run < shape.tokens * shape.groups; ++run) {
     codec_->pages.pack(&codes[run * shape.group_size], shape.group_size,
                        static_cast<int>(header.bits),
@@ -134,22 +156,6 @@ void Lut::mix(const PackedPage& values, const ConstView& weights, const View& ou
                                          lines_at(grid_of(out), {0, 0, column}), count,
                                          std::min<std::int64_t>(h.group_size, h.dim - column));
                    });
-}
-
-std::array<float*, 2> Lut::Codec::stage_product(const Subject& subject, const ConstView& in,
-                                                std::int64_t depth, const View& out,
-                                                std::int64_t columns, std::int64_t stride) {
-  check_matrix(in, -1, depth, subject);
-  const std::int64_t count = in.shape[0];
-  check_matrix(out, count, columns, {"out"});
-  check_writable(out, {"out"});
-  check_finite(in, subject, team, memory);
-  if (out.size() == 0) return {};
-  float* copy = floats(in.size() + kPad + count * stride);
-  if (in.size() > 0)
-    memory.copy(lines_at(grid_of(in), {}), {copy, DType::f32, depth}, count, depth);
-  std::fill_n(copy + in.size(), kPad + count * stride, 0.0F);
-  return {copy, copy + in.size() + kPad};
 }
 
 }  // namespace spanstep

@@ -3,10 +3,10 @@
 #include <cmath>
 #include <cstring>
 
-#include "runtime/crc32.h"
-#include "runtime/views.h"
+#include "base/crc32.h"
+#include "exec/views.h"
 
-namespace spanstep {
+namespace spanstep::internal {
 namespace {
 
 static_assert(sizeof(PageHeader) == 4 * PageHeader::kWords);
@@ -49,25 +49,6 @@ std::uint32_t PageHeader::checksum_of(std::span<const std::uint32_t> words) {
   return crc32(std::as_bytes(words.subspan(kWords)), crc32(std::as_bytes(words.first(kWords - 1))));
 }
 
-PackedPage::PackedPage(std::span<const std::byte> stored) {
-  PageHeader header;
-  expect(stored.size() >= sizeof header, "it is cut short, at ", stored.size(), " bytes");
-  std::memcpy(static_cast<void*>(&header), stored.data(), sizeof header);
-  check_header(header, stored.size());
-  words_.resize(header.words());
-  std::memcpy(words_.data(), stored.data(), stored.size());
-  expect(header.checksum == PageHeader::checksum_of(words_),
-         "its contents do not match its checksum");
-  for (std::int64_t at = sizeof header; at < 4 * header.codes_start();
-       at += size_of(header.level_type())) {
-    expect(std::isfinite(read_element(&bytes()[at], header.level_type())), "the level at byte ", at,
-           " is not finite");
-  }
-}
-
-std::int64_t PackedPage::tokens() const { return PageHeader::of(*this).tokens; }
-std::int64_t PackedPage::dim() const { return PageHeader::of(*this).dim; }
-
 PageBlock::PageBlock(const PackedPage& page, std::int64_t group, std::int64_t first_token,
                      std::int64_t end_token) {
   const PageHeader h = PageHeader::of(page);
@@ -86,5 +67,30 @@ PageBlock::PageBlock(const PackedPage& page, std::int64_t group, std::int64_t fi
       levels_.data(),
       h.level_type() == DType::f16 ? reinterpret_cast<const std::uint16_t*>(book) : nullptr};
 }
+
+}  // namespace spanstep::internal
+
+namespace spanstep {
+
+using namespace internal;
+
+PackedPage::PackedPage(std::span<const std::byte> stored) {
+  PageHeader header;
+  expect(stored.size() >= sizeof header, "it is cut short, at ", stored.size(), " bytes");
+  std::memcpy(static_cast<void*>(&header), stored.data(), sizeof header);
+  check_header(header, stored.size());
+  words_.resize(header.words());
+  std::memcpy(words_.data(), stored.data(), stored.size());
+  expect(header.checksum == PageHeader::checksum_of(words_),
+         "its contents do not match its checksum");
+  for (std::int64_t at = sizeof header; at < 4 * header.codes_start();
+       at += size_of(header.level_type())) {
+    expect(std::isfinite(read_element(&bytes()[at], header.level_type())), "the level at byte ", at,
+           " is not finite");
+  }
+}
+
+std::int64_t PackedPage::tokens() const { return PageHeader::of(*this).tokens; }
+std::int64_t PackedPage::dim() const { return PageHeader::of(*this).dim; }
 
 }  // namespace spanstep

@@ -3,10 +3,10 @@
 
 #include <array>
 
-#include "kernels/page_kernels.h"
 #include "lut/codec.h"
+#include "lut/page_kernels.h"
 
-namespace spanstep {
+namespace spanstep::internal {
 
 struct PageHeader {
   static constexpr std::uint32_t kMagic = 0x47505053;  // "SPPG"
@@ -56,4 +56,4 @@ class PageBlock {
   std::array<float, kernels::kMaxLevels> levels_;
 };
 
-}  // namespace spanstep
+}  // namespace spanstep::internal

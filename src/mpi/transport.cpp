@@ -3,8 +3,8 @@
 #include <array>
 #include <numeric>
 
+#include "base/fail.h"
 #include "c_api/shard.h"
-#include "runtime/fail.h"
 #include "spanstep/mpi.h"
 
 namespace spanstep::mpi {
@@ -106,6 +106,6 @@ std::unique_ptr<Transport> transport(MPI_Comm communicator) {
 
 spanstep_status spanstep_mpi_optimizer_create(MPI_Comm communicator, const char* options,
                                               spanstep_optimizer** out) {
-  return spanstep::c_api::create_sharded([&] { return spanstep::mpi::transport(communicator); },
-                                         options, out);
+  return spanstep::internal::c_api::create_sharded(
+      [&] { return spanstep::mpi::transport(communicator); }, options, out);
 }

@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "c_api/boundary.h"
-#include "optim/rule_json.h"
+#include "engine/rule_json.h"
 #include "support/c_api.h"
 #include "support/trial.h"
 
@@ -10,6 +10,7 @@ namespace test {
 namespace {
 
 using namespace spanstep;
+using namespace spanstep::internal;
 using c_api::to_c;
 
 TEST_CASE("every rule goes through JSON and both C levels with the bits of C++") {

@@ -8,7 +8,7 @@
 #include <csignal>
 #include <random>
 
-#include "runtime/crc32.h"
+#include "base/crc32.h"
 #include "support/allocations.h"
 #include "support/c_api.h"
 #include "support/checkpoints.h"
@@ -18,6 +18,7 @@ namespace test {
 namespace {
 
 using namespace spanstep;
+using namespace spanstep::internal;
 
 Network trained(int steps) {
   Network network = version_1_network();

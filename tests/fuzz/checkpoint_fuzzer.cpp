@@ -3,13 +3,14 @@
 
 #include <cstdlib>
 
-#include "optim/checkpoint/format.h"
-#include "runtime/crc32.h"
+#include "base/crc32.h"
+#include "checkpoint/format.h"
 #include "support/checkpoints.h"
 
 namespace {
 
 using namespace spanstep;
+using namespace spanstep::internal;
 
 void try_load(std::span<const std::byte> bytes, bool partial) {
   test::Network network = test::version_1_network();

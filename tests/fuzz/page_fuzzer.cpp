@@ -3,12 +3,13 @@
 
 #include <cstring>
 
+#include "base/crc32.h"
 #include "lut/page_format.h"
-#include "runtime/crc32.h"
 
 namespace {
 
 using namespace spanstep;
+using namespace spanstep::internal;
 
 // Both get a right checksum first, so that mutations reach what lies behind it.
 

@@ -2,14 +2,15 @@
 
 #include <cmath>
 
+#include "base/json_options.h"
 #include "lut/options.h"
-#include "runtime/json_options.h"
 #include "support/catch.h"
 
 namespace test {
 namespace {
 
 using namespace spanstep;
+using namespace spanstep::internal;
 
 TEST_CASE("the quantizer reproduces the stored outputs of its original") {
   const std::vector<GoldenCase> cases = read_golden("lut.safetensors");

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "base/fail.h"
+
+namespace spanstep::internal {
+
+inline constexpr std::int64_t kCacheLine = 64;
+
+constexpr std::int64_t divide_up(std::int64_t value, std::int64_t unit) {
+  return (value + unit - 1) / unit;
+}
+
+constexpr std::int64_t round_up(std::int64_t value, std::int64_t unit) {
+  return divide_up(value, unit) * unit;
+}
+
+/// Zeroed memory that starts on a cache line.
+class Buffer {
+ public:
+  Buffer() = default;
+  /// Throws `out_of_memory`, naming `purpose`.
+  Buffer(std::size_t bytes, const Subject& purpose);
+
+  [[nodiscard]] std::span<std::byte> span() const { return span_; }
+
+  /// Makes it at least this large. The contents are not kept.
+  void reserve(std::size_t bytes, const Subject& purpose) {
+    if (bytes > span_.size()) *this = Buffer(bytes, purpose);
+  }
+
+ private:
+  struct Release {
+    void operator()(void* memory) const { ::operator delete(memory); }
+  };
+
+  std::unique_ptr<void, Release> owner_;
+  std::span<std::byte> span_;
+};
+
+/// Hands out consecutive arrays, each on its own cache line. Without memory it only counts, so one
+/// function can give both a size and a layout.
+class Arena {
+ public:
+  Arena() = default;
+  explicit Arena(std::byte* memory)
+      : start_(memory + (-reinterpret_cast<std::uintptr_t>(memory) & (kCacheLine - 1))) {}
+
+  template <class T>
+  T* take(std::int64_t count) {
+    std::byte* array = start_ == nullptr ? nullptr : start_ + used_;
+    used_ += round_up(count * static_cast<std::int64_t>(sizeof(T)), kCacheLine);
+    return reinterpret_cast<T*>(array);
+  }
+
+  /// Enough for what was taken, wherever the memory starts.
+  [[nodiscard]] std::int64_t bytes() const { return used_ + kCacheLine; }
+
+ private:
+  std::byte* start_ = nullptr;
+  std::int64_t used_ = 0;
+};
+
+}  // namespace spanstep::internal

@@ -1,0 +1,65 @@
+#include "exec/cpu.h"
+
+#include "base/fail.h"
+
+namespace spanstep::internal {
+namespace {
+
+constexpr std::array kSlowestFirst = {Isa::baseline, Isa::neon, Isa::avx2, Isa::avx512};
+
+bool runs(Isa isa) {
+#if defined(SPANSTEP_X86_KERNELS)
+  // These checks include the operating system's support. Every CPU with AVX2 has F16C.
+  __builtin_cpu_init();
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
+  if (isa == Isa::avx2) return avx2;
+  if (isa == Isa::avx512) {
+    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512cd");
+  }
+#elif defined(SPANSTEP_NEON_KERNELS)
+  if (isa == Isa::neon) return true;
+#endif
+  return isa == Isa::baseline;
+}
+
+}  // namespace
+
+Isa resolve(Isa isa) {
+  if (isa == Isa::automatic) {
+    for (const Isa candidate : kSlowestFirst) {
+      if (runs(candidate)) isa = candidate;
+    }
+  } else if (!runs(isa)) {
+    std::string choices = "auto";
+    for (const Isa choice : available_isas()) choices += text(", ", name_of(choice));
+    fail_as(ErrorCode::unsupported, "isa is ", name_of(isa),
+            ", but this CPU and build run only: ", choices);
+  }
+  return isa;
+}
+
+}  // namespace spanstep::internal
+
+namespace spanstep {
+
+using namespace internal;
+
+const char* version() { return SPANSTEP_VERSION; }
+
+std::vector<Isa> available_isas() {
+  std::vector<Isa> isas;
+  for (const Isa isa : kSlowestFirst) {
+    if (runs(isa)) isas.push_back(isa);
+  }
+  return isas;
+}
+
+const char* name_of(Isa isa) {
+  const auto index = static_cast<std::size_t>(isa);
+  return index < kIsaNames.size() ? kIsaNames[index] : "unknown";
+}
+
+}  // namespace spanstep

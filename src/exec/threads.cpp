@@ -1,0 +1,55 @@
+// The only file that knows OpenMP.
+#include "exec/threads.h"
+
+#include <algorithm>
+
+#if defined(_OPENMP)
+#include <omp.h>
+#endif
+
+#include "base/fail.h"
+#include "exec/cpu.h"
+
+namespace spanstep::internal {
+namespace {
+
+int count_workers([[maybe_unused]] int threads, const Executor* executor) {
+  if (executor != nullptr) {
+    const int workers = executor->workers();
+    if (workers < 1 || workers > kMaxThreads) {
+      fail("the executor has ", workers, " workers, but must have 1 to ", kMaxThreads);
+    }
+    return workers;
+  }
+#if defined(_OPENMP)
+  return threads > 0 ? threads : std::min(omp_get_max_threads(), kMaxThreads);
+#else
+  return 1;
+#endif
+}
+
+}  // namespace
+
+Fields runtime_fields(int& threads, Isa& isa) {
+  return {{"threads", &threads, between(0, kMaxThreads)}, {"isa", Choice(&isa, kIsaNames)}};
+}
+
+Threads::Threads(int threads, Executor* executor)
+    : executor_(executor), workers_(count_workers(threads, executor)) {}
+
+void Threads::fork(std::int64_t task_count, TaskFunction function, void* context) const {
+  const FloatMode mode(FloatMode::keep);  // Threads that start here inherit the mode for good.
+  if (executor_ != nullptr) {
+    executor_->run(task_count, function, context);
+    return;
+  }
+#if defined(_OPENMP)
+  // Always the whole team: OpenMP runtimes rebuild theirs, allocating, when its size changes.
+#pragma omp parallel for schedule(dynamic) num_threads(workers_)
+  for (std::int64_t task = 0; task < task_count; ++task) {
+    function(context, task, omp_get_thread_num());
+  }
+#endif
+}
+
+}  // namespace spanstep::internal

@@ -1,0 +1,142 @@
+#include "linalg/matrix_kernels.h"
+
+#include "linalg/patch.h"
+
+namespace spanstep::internal::kernels::SPANSTEP_ISA {
+namespace {
+
+constexpr std::int64_t kVectors = kPatch / kLanes;
+
+/// The depth of one pass over a region: a panel of `a` and one of `b` then share half of L1.
+constexpr std::int64_t kPassDepth = 128;
+
+/// What the innermost loops need of a product, for one patch and one pass.
+struct Pass {
+  const float* a;
+  const float* b;
+  float* out;
+  std::int64_t a_stride;
+  std::int64_t b_stride;
+  std::int64_t out_stride;
+  std::int64_t depth;
+  bool resumes;
+};
+
+/// `kRows` rows of a patch, with all their sums in registers. `kLooksAhead` fetches the next
+/// patch's part of a transposed `a`, whose stride is too long for the CPU to follow.
+template <int kRows, bool kTransposed, bool kLooksAhead = false>
+[[gnu::noinline]] void accumulate(const Pass& pass, std::int64_t first_row) {
+  const std::int64_t across = kTransposed ? 1 : pass.a_stride;
+  const std::int64_t along = kTransposed ? pass.a_stride : 1;
+  const std::int64_t b_stride = pass.b_stride;
+  const std::int64_t out_stride = pass.out_stride;
+  const float* a = pass.a + first_row * across;
+  const float* b = pass.b;
+  float* out = pass.out + first_row * out_stride;
+  V sums[kRows][kVectors];
+  const auto each_sum = [&](auto body) SPANSTEP_LAMBDA {
+#pragma GCC unroll 16
+    for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 16
+      for (int j = 0; j < kVectors; ++j) body(sums[i][j], i, j * kLanes);
+    }
+  };
+  each_sum([](V& sum, int, std::int64_t) SPANSTEP_LAMBDA { sum = hn::Zero(kF); });
+  if (pass.resumes) {
+    each_sum([&](V& sum, int i, std::int64_t j)
+                 SPANSTEP_LAMBDA { sum = load(out + i * out_stride + j); });
+  }
+  std::int64_t left = pass.depth;
+  do {
+    each_sum([&](V& sum, int i, std::int64_t j)
+                 SPANSTEP_LAMBDA { sum = hn::MulAdd(splat(a[i * across]), load(b + j), sum); });
+    if (kLooksAhead) prefetch(a + kPatch);
+    a += along;
+    b += b_stride;
+  } while (--left > 0);
+  each_sum([&](V& sum, int i, std::int64_t j)
+               SPANSTEP_LAMBDA { store(sum, out + i * out_stride + j); });
+}
+
+/// Cuts a patch into runs of rows that fill the register file without spilling.
+template <bool kTransposed>
+SPANSTEP_INLINE void accumulate_patch(const Pass& pass) {
+  if constexpr (kLanes == 16) {
+    for (std::int64_t i = 0; i < kPatch; i += 8) accumulate<8, kTransposed>(pass, i);
+  } else if constexpr (kLanes == 8 || (kLanes == 4 && HWY_ARCH_ARM_A64)) {
+    accumulate<6, kTransposed>(pass, 0);
+    accumulate<5, kTransposed>(pass, 6);
+    accumulate<5, kTransposed, kTransposed>(pass, 11);
+  } else {
+    for (std::int64_t i = 0; i < kPatch; i += 2) accumulate<2, kTransposed>(pass, i);
+  }
+}
+
+template <bool kTransposed>
+void multiply_region(const Product& p, const Region& region) {
+  Pass pass = {nullptr, nullptr, nullptr, p.a.stride, p.b.stride, p.out.stride, 0, false};
+  for (std::int64_t start = 0; start < p.depth; start += kPassDepth) {
+    pass.depth = least(kPassDepth, p.depth - start);
+    pass.resumes = start > 0;
+    for (std::int64_t column = region.column; column < region.column_end; column += kPatch) {
+      pass.b = element(p.b, start, column);
+      const std::int64_t first_row = p.symmetric ? most(region.row, column) : region.row;
+      for (std::int64_t row = first_row; row < region.row_end; row += kPatch) {
+        pass.a = kTransposed ? element(p.a, start, row) : element(p.a, row, start);
+        pass.out = element(p.out, row, column);
+        // The next patch of the result.
+        for (std::int64_t i = 0; i < kPatch; ++i) prefetch(pass.out + (kPatch + i) * p.out.stride);
+        accumulate_patch<kTransposed>(pass);
+        if (start + pass.depth == p.depth) finish_patch(p, row, column);
+      }
+    }
+  }
+}
+
+/// Reads the operands in place: a row of a patch is one cache line, so packing would gain nothing.
+void multiply_highway(const Product& product, const Region& region) {
+  product.a_transposed ? multiply_region<true>(product, region)
+                       : multiply_region<false>(product, region);
+}
+
+void scale(const Scaling& scaling, const Region& region) {
+  const Scaling s = scaling;
+  const Matrix from = s.transposed ? s.out : s.in;
+  for (std::int64_t row = region.row; row < region.row_end; row += kPatch) {
+    for (std::int64_t column = region.column; column < region.column_end; column += kPatch) {
+      if (s.transposed) transpose_patch(s.in, s.out, column, row);
+      map_patch(from, s.out, row, column, [&](V x, std::int64_t i, std::int64_t j) SPANSTEP_LAMBDA {
+        x = hn::Mul(x, splat(s.factor));
+        if (s.row_factors != nullptr) x = hn::Mul(x, splat(s.row_factors[row + i]));
+        if (s.column_factors != nullptr) x = hn::Mul(x, load(s.column_factors + column + j));
+        return s.round_bf16 ? round_bf16(x) : x;
+      });
+    }
+  }
+}
+
+void square_sums(const Matrix& matrix, bool of_columns, std::int64_t first, std::int64_t length,
+                 float* sums) {
+  for (std::int64_t i = first; i < first + kPatch; i += of_columns ? kLanes : 1) {
+    V sum = hn::Zero(kF);
+    for (std::int64_t k = 0; k < length; k += of_columns ? 1 : kLanes) {
+      const V x = of_columns ? load(element(matrix, k, i))
+                             : first_lanes(load(element(matrix, i, k)), least(kLanes, length - k));
+      sum = hn::MulAdd(x, x, sum);
+    }
+    if (of_columns) {
+      store(sum, sums + i);
+    } else {
+      sums[i] = static_cast<float>(Wide(sum).total());
+    }
+  }
+}
+
+}  // namespace
+
+// Highway's baseline may be one lane wide, where Eigen still has SSE2.
+const MatrixKernels kMatrixKernels = {
+    HWY_NATIVE_FMA && kLanes > 1 ? multiply_highway : multiply_eigen, multiply_highway,
+    multiply_eigen, scale, square_sums};
+
+}  // namespace spanstep::internal::kernels::SPANSTEP_ISA

@@ -1,0 +1,72 @@
+// Products of the row-major float32 scratch matrices of the Newton-Schulz iteration.
+//
+// Both sides of every matrix are padded to whole patches. Padding may hold anything: it reaches
+// only the padding of a result.
+#pragma once
+
+#include <cstdint>
+
+#include "simd/dispatch.h"
+
+namespace spanstep::internal::kernels {
+
+/// The side of a patch: a row of one is a cache line.
+inline constexpr std::int64_t kPatch = 16;
+
+struct Matrix {
+  float* data = nullptr;
+  std::int64_t stride = 0;
+};
+
+/// Rows [row, row_end) and columns [column, column_end) of a result, all multiples of `kPatch`.
+struct Region {
+  std::int64_t row = 0;
+  std::int64_t row_end = 0;
+  std::int64_t column = 0;
+  std::int64_t column_end = 0;
+};
+
+/// out = alpha * a * b + beta * addend + diagonal * I, where `out` is none of the others.
+struct Product {
+  Matrix out = {};
+  Matrix a = {};
+  Matrix b = {};
+  std::int64_t depth = 0;  ///< The true one, without padding.
+  bool a_transposed = false;
+  /// The result is known to be symmetric: patches above the diagonal are not computed, but
+  /// written along with their mirror images.
+  bool symmetric = false;
+  float alpha = 1;
+  Matrix addend = {};  ///< Optional.
+  float beta = 0;
+  float diagonal = 0;
+  bool round_bf16 = false;  ///< Rounds the product, the addend's term and their sum.
+};
+
+/// out = factor * in, or its transpose.
+struct Scaling {
+  Matrix out = {};
+  Matrix in = {};
+  float factor = 1;
+  bool transposed = false;
+  bool round_bf16 = false;
+  /// At most one of these: a further factor for each row of `out`, or for each column.
+  const float* row_factors = nullptr;
+  const float* column_factors = nullptr;
+};
+
+/// An element of a result has the same bits whichever region computes it.
+struct MatrixKernels {
+  /// The faster of the two below on this instruction set.
+  void (*multiply)(const Product& product, const Region& region);
+  void (*multiply_highway)(const Product& product, const Region& region);
+  void (*multiply_eigen)(const Product& product, const Region& region);
+  void (*scale)(const Scaling& scaling, const Region& region);
+  /// sums[i] = the sum of squares of row i, or of column i, for a patch's worth from `first` on.
+  void (*square_sums)(const Matrix& matrix, bool of_columns, std::int64_t first,
+                      std::int64_t length, float* sums);
+};
+
+SPANSTEP_DISPATCH(MatrixKernels, matrix_kernels)
+
+}  // namespace spanstep::internal::kernels

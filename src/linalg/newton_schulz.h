@@ -1,0 +1,170 @@
+// The Newton-Schulz iteration as a series of products, whoever computes them.
+//
+// It works on the tall form Y of a piece, where a step is Y <- Y Z with Z = aI + bG + cG^2 and
+// G = Y^T Y. For a long matrix, several steps in a row stay on the small side (Dao et al.'s Gram
+// iteration): G <- Z G Z and Q <- Q Z, and at the end Y <- Y Q.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/method.h"
+#include "exec/grid.h"
+#include "linalg/matrix_kernels.h"
+
+namespace spanstep::internal {
+
+constexpr std::int64_t padded(std::int64_t side) { return round_up(side, kernels::kPatch); }
+
+/// An odd number of cache lines spreads a column over all sets of the cache.
+constexpr std::int64_t padded_stride(std::int64_t side) {
+  return padded(side) <= 2 * kernels::kPatch ? padded(side) : padded(side) | kernels::kPatch;
+}
+
+/// In the units of `Threads::run`, for one piece of [1, rows, columns].
+inline std::int64_t iteration_cost(const Iteration& iteration, const Extents& piece) {
+  const auto area = static_cast<double>(padded(piece[1]) * padded(piece[2]));
+  const auto side = static_cast<double>(padded(std::min(piece[1], piece[2])));
+  const double cost = area * (2 + static_cast<double>(iteration.steps) * side / 32);
+  return static_cast<std::int64_t>(std::min(cost, 0x1p40));
+}
+
+/// The scratch of one piece.
+struct PieceScratch {
+  PieceScratch(Arena& arena, const Extents& piece) {
+    const auto [small, large] = std::minmax(piece[1], piece[2]);
+    const std::int64_t area =
+        std::max(padded(large) * padded_stride(small), padded(small) * padded_stride(large));
+    for (float*& array : wholes) array = arena.take<float>(area);
+    for (float*& array : squares) array = arena.take<float>(padded(small) * padded_stride(small));
+    row_factors = arena.take<float>(padded(piece[1]));
+    partials = arena.take<double>(Tiling::most_boxes(small * large));
+  }
+
+  std::array<float*, 2> wholes = {};  ///< Each holds the piece, either way round.
+  std::array<float*, 4> squares = {};
+  float* row_factors = nullptr;
+  double* partials = nullptr;
+};
+
+/// `Engine` has multiply(product, rows, columns) and scale(scaling, rows, columns).
+template <class Engine>
+class NewtonSchulz {
+ public:
+  /// Y is `height` by `side`, in `scratch.wholes[0]`.
+  NewtonSchulz(Engine& engine, const PieceScratch& scratch, std::int64_t height, std::int64_t side)
+      : engine_(engine),
+        height_(height),
+        side_(side),
+        y_{scratch.wholes[0], padded_stride(side)},
+        next_y_{scratch.wholes[1], y_.stride},
+        g_{scratch.squares[0], y_.stride},
+        z_{scratch.squares[1], y_.stride},
+        q_{scratch.squares[2], y_.stride},
+        spare_{scratch.squares[3], y_.stride} {}
+
+  /// Returns the result, which is in one of the two wholes.
+  kernels::Matrix run(const Iteration& iteration) {
+    const std::span<const NsStep> list = iteration.polynomials;
+    const auto polynomial = [&](std::int64_t step) -> const NsStep& {
+      return list[std::min<std::size_t>(step, list.size() - 1)];
+    };
+    for (std::int64_t step = 0; step < iteration.steps;) {
+      if (iteration.round_bf16) {
+        step_in_bf16(polynomial(step++));
+        continue;
+      }
+      // G gathers rounding errors that can make it indefinite, most of all in the first steps.
+      // Starting again from Y removes them.
+      const bool stays_small = 2 * height_ > 3 * side_ && polynomial(step)[2] != 0;
+      const std::int64_t length = !stays_small ? 1 : (step == 0 ? 2 : 3);
+      const std::int64_t end = std::min(iteration.steps, step + length);
+      begin(polynomial(step++));
+      for (bool first = true; step < end; first = false) extend(polynomial(step++), first);
+      engine_.multiply({.out = next_y_, .a = y_, .b = q_, .depth = side_}, height_, side_);
+      std::swap(y_, next_y_);
+    }
+    return y_;
+  }
+
+ private:
+  [[nodiscard]] kernels::Product gram(const kernels::Matrix& out) const {
+    return {
+        .out = out, .a = y_, .b = y_, .depth = height_, .a_transposed = true, .symmetric = true};
+  }
+
+  /// All the squares are polynomials in one G, so they commute and their products are symmetric.
+  [[nodiscard]] kernels::Product square(const kernels::Matrix& out, const kernels::Matrix& a,
+                                        const kernels::Matrix& b) const {
+    return {.out = out, .a = a, .b = b, .depth = side_, .symmetric = true};
+  }
+
+  void multiply(const kernels::Product& product) { engine_.multiply(product, side_, side_); }
+
+  /// out = aI + bG + cG^2
+  void evaluate(const NsStep& p, const kernels::Matrix& out) {
+    kernels::Product product = square(out, g_, g_);
+    product.diagonal = static_cast<float>(p[0]);
+    product.addend = g_;
+    product.beta = static_cast<float>(p[1]);
+    product.alpha = static_cast<float>(p[2]);
+    multiply(product);
+  }
+
+  /// Q = Z, from Y. A cubic needs no G^2, and leaves no G.
+  void begin(const NsStep& p) {
+    if (p[2] != 0) {
+      multiply(gram(g_));
+      evaluate(p, q_);
+      return;
+    }
+    kernels::Product product = gram(q_);
+    product.diagonal = static_cast<float>(p[0]);
+    product.alpha = static_cast<float>(p[1]);
+    multiply(product);
+  }
+
+  /// One more step without Y. After `begin`, the last Z is Q itself.
+  void extend(const NsStep& p, bool after_begin) {
+    const kernels::Matrix& last = after_begin ? q_ : z_;
+    multiply(square(spare_, last, g_));
+    multiply(square(g_, spare_, last));
+    evaluate(p, z_);
+    multiply(square(spare_, q_, z_));
+    std::swap(q_, spare_);
+  }
+
+  /// With the roundings of PyTorch's bf16 operations, under which the polynomial is not symmetric.
+  void step_in_bf16(const NsStep& p) {
+    kernels::Product product = gram(g_);
+    product.round_bf16 = true;
+    multiply(product);
+    engine_.scale({.out = spare_, .in = g_, .factor = static_cast<float>(p[2]), .round_bf16 = true},
+                  side_, side_);
+    const auto sum = [&](const kernels::Matrix& out, const kernels::Matrix& a,
+                         const kernels::Matrix& b, double factor) {
+      return kernels::Product{.out = out,
+                              .a = a,
+                              .b = b,
+                              .depth = side_,
+                              .addend = a,
+                              .beta = static_cast<float>(factor),
+                              .round_bf16 = true};
+    };
+    multiply(sum(z_, g_, spare_, p[1]));
+    engine_.multiply(sum(next_y_, y_, z_, p[0]), height_, side_);
+    std::swap(y_, next_y_);
+  }
+
+  Engine& engine_;
+  std::int64_t height_;
+  std::int64_t side_;
+  kernels::Matrix y_;
+  kernels::Matrix next_y_;
+  kernels::Matrix g_;
+  kernels::Matrix z_;
+  kernels::Matrix q_;
+  kernels::Matrix spare_;
+};
+
+}  // namespace spanstep::internal

@@ -1,0 +1,79 @@
+#include "spanstep/update.h"
+
+#include "engine/gradients.h"
+#include "engine/options.h"
+#include "engine/state_check.h"
+#include "engine/step.h"
+#include "exec/cpu.h"
+#include "exec/views.h"
+#include "shard/plan.h"
+
+namespace spanstep::internal {
+namespace {
+
+/// A caller that has a part is itself one of the host's threads.
+Threads threads_for(const UpdateOptions& options) {
+  check("update", fields_of(bindable(options)));
+  if (options.part >= options.parts) {
+    fail("update: part is ", options.part, ", but must be below parts, ", options.parts);
+  }
+  return options.parts > 1 ? Threads(1, nullptr) : Threads(options.threads, options.executor);
+}
+
+ScratchNeeds needs_of(const Rule& rule, const ConstView& weights, const Shard* shard) {
+  validate(rule);
+  check_shape(weights, {"weights"});
+  if (shard == nullptr) {
+    check_fit(rule, weights, {});
+  } else {
+    check_shard(rule, weights, *shard, {});
+  }
+  ScratchNeeds needs;
+  needs.add(method_of(rule), weights, shard);
+  return needs;
+}
+
+}  // namespace
+}  // namespace spanstep::internal
+
+namespace spanstep {
+
+using namespace internal;
+
+std::size_t scratch_bytes(const Rule& rule, const ConstView& weights,
+                          const UpdateOptions& options) {
+  return needs_of(rule, weights, options.shard).bytes(threads_for(options).workers());
+}
+
+bool update(const Rule& rule, const View& weights, const ConstView& gradient, const State& state,
+            std::span<std::byte> scratch, std::int64_t step, const UpdateOptions& options) {
+  const Threads team = threads_for(options);
+  const ScratchNeeds needs = needs_of(rule, weights, options.shard);
+  if (step < 1) fail("update: step is ", step, ", but counts from 1");
+  check_writable(weights, {"weights"});
+  check_shape(gradient, {"gradient"});
+  const Binding binding = {weights, gradient, options.output};
+  check_state(state, State(rule, weights, options.precision), weights, {});
+  check_binding(binding, state, {});
+  if (options.parts > 1 && options.check_finite && same_view(options.output, gradient)) {
+    fail(
+        "update: with parts, check_finite would read a gradient that other parts overwrite as "
+        "their output; turn it off, or give the output its own memory");
+  }
+  const Crew crew = {
+      team,
+      {Kernels(resolve(options.isa)), options.lr_scale, options.grad_scale, options.seed},
+      needs.carve(scratch, team.workers())};
+
+  const Plan plan(rule);
+  Job job(plan, binding, state, options.shard);
+  job.step = step - 1;
+  const std::span jobs(&job, 1);
+  if (options.check_finite || options.part == 0)
+    measure_gradients(crew, jobs, options.check_finite);
+  if (options.check_finite && judge_gradients(jobs, options.grad_scale).is_bad()) return false;
+  take_step(crew, jobs, {options.part, options.parts});
+  return true;
+}
+
+}  // namespace spanstep
