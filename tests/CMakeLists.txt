@@ -73,7 +73,7 @@ endforeach()
 
 target_link_libraries(shard_threads_test PRIVATE sharded_cases)
 
-foreach(example first_steps quantize)
+foreach(example custom_rule first_steps quantize)
   add_executable(example_${example} ${PROJECT_SOURCE_DIR}/docs/examples/${example}.cpp)
   spanstep_own_target(example_${example})
   target_include_directories(example_${example} SYSTEM PRIVATE ${SPANSTEP_EIGEN_DIR})

@@ -79,6 +79,27 @@ typedef struct {
   int64_t size[3];
 } spanstep_shard;
 
+/* Some elements of one parameter, for a rule of your own. Every array has `count` floats. */
+typedef struct {
+  int64_t count;
+  int64_t step;          /* The parameter's own count, from 1. */
+  double lr;             /* With the step's lr_scale. */
+  const float* gradient; /* Scaled and clipped. */
+  const float* weights;
+  float* const* state; /* In the order of their names. Update them in place. */
+  float* direction;    /* Write u: the step is w <- (1 - lr * weight_decay) * w - lr * u. */
+} spanstep_block;
+
+/* An elementwise rule with up to six state tensors. `function` runs on several threads at once. The
+ * struct and its strings are copied; `host` must stay valid. */
+typedef struct {
+  const char* name;
+  const char* const* state_names;
+  int32_t state_count;
+  void (*function)(void* host, const spanstep_block* block);
+  void* host;
+} spanstep_custom_rule;
+
 /* ---- The optimizer ---- */
 
 typedef struct spanstep_optimizer spanstep_optimizer;
@@ -120,6 +141,11 @@ SPANSTEP_API spanstep_status spanstep_optimizer_set_executor(spanstep_optimizer*
  * pointer that takes an id may be NULL: ids count from 0. */
 SPANSTEP_API spanstep_status spanstep_optimizer_add_group(spanstep_optimizer* optimizer,
                                                           const char* rule, int64_t* group);
+/* Options: lr, weight_decay, and those that every group has. */
+SPANSTEP_API spanstep_status spanstep_optimizer_add_custom_group(spanstep_optimizer* optimizer,
+                                                                 const spanstep_custom_rule* rule,
+                                                                 const char* options,
+                                                                 int64_t* group);
 /* {"recipe": "RMNPGrouped", "lr_rmnp": 0.01}: adds the matrix rule's group, then its partner's. */
 SPANSTEP_API spanstep_status spanstep_optimizer_add_recipe(spanstep_optimizer* optimizer,
                                                            const char* recipe,
@@ -131,6 +157,11 @@ SPANSTEP_API spanstep_status spanstep_optimizer_set_rule(spanstep_optimizer* opt
 /* The JSON that would add this group again. It is valid until the next call on the optimizer. */
 SPANSTEP_API spanstep_status spanstep_optimizer_get_rule(spanstep_optimizer* optimizer,
                                                          int64_t group, const char** rule);
+
+/* JSON with the instruction set in use, the options, the groups, and each parameter's name, group,
+ * shape, steps and state bytes. It is valid until the next call on the optimizer. */
+SPANSTEP_API spanstep_status spanstep_optimizer_describe(spanstep_optimizer* optimizer,
+                                                         const char** json);
 
 SPANSTEP_API spanstep_status spanstep_optimizer_add_param(spanstep_optimizer* optimizer,
                                                           int64_t group, const char* name,
@@ -233,6 +264,8 @@ typedef struct {
 
 /* The JSON of a group, and optionally check_finite, threads and isa. */
 SPANSTEP_API spanstep_status spanstep_rule_create(const char* options, spanstep_rule** out);
+SPANSTEP_API spanstep_status spanstep_rule_create_custom(const spanstep_custom_rule* rule,
+                                                         const char* options, spanstep_rule** out);
 SPANSTEP_API void spanstep_rule_destroy(spanstep_rule* rule);
 SPANSTEP_API spanstep_status spanstep_rule_state_bytes(const spanstep_rule* rule,
                                                        const spanstep_view* weights,

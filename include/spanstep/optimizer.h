@@ -99,7 +99,7 @@ struct RecipeGroups {
 enum class Role { by_shape, partner };
 
 namespace internal {
-struct Registry;
+class Registry;
 }  // namespace internal
 
 /// Not for use from two threads at once; separate optimizers are independent. Memory behind the
@@ -197,6 +197,8 @@ class SPANSTEP_API Optimizer {
   /// Uses the host's memory as scratch; an empty span returns to the optimizer's own.
   void set_scratch(std::span<std::byte> memory);
 
+  /// The instruction set, options, groups and parameters, as the JSON of docs/c-api.md.
+  [[nodiscard]] std::string describe() const;
   [[nodiscard]] const StepReport& last_report() const;
   [[nodiscard]] const OptimizerOptions& options() const;
   [[nodiscard]] Isa isa() const;  ///< The instruction set in use.

@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "spanstep/custom_rule.h"
 #include "spanstep/version.h"
 
 namespace spanstep {
@@ -140,7 +141,8 @@ struct CriticalMomenta {
 };
 
 /// Later releases add alternatives at the end: give a visitor a generic overload.
-using Rule = std::variant<AdamW, Muon, TiledMuon, Rmnp, RowBlendAdamW, AdamCM, CriticalMomenta>;
+using Rule =
+    std::variant<AdamW, Muon, TiledMuon, Rmnp, RowBlendAdamW, AdamCM, CriticalMomenta, CustomRule>;
 
 /// The name that JSON options use, such as "tiled_muon".
 SPANSTEP_API const char* name_of(const Rule& rule);

@@ -8,7 +8,7 @@
 
 namespace spanstep {
 
-/// The version of the linked library, such as "0.1.0".
+/// The version of the linked library, such as "0.2.0".
 SPANSTEP_API const char* version();
 
 enum class Isa { automatic, baseline, avx2, avx512, neon };

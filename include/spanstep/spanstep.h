@@ -1,6 +1,7 @@
 // The whole C++ interface, except spanstep/eigen.h and spanstep/mpi.h.
 #pragma once
 
+#include "spanstep/custom_rule.h"
 #include "spanstep/error.h"
 #include "spanstep/kv_cache.h"
 #include "spanstep/lut.h"

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string_view>
 
@@ -26,7 +27,9 @@ struct Precision {
 };
 
 struct StateTensor {
-  std::string_view name = {};  ///< PyTorch's where it has one, such as "exp_avg". Never dangles.
+  /// PyTorch's where it has one, such as "exp_avg". A built-in rule's never dangles; a custom
+  /// rule's lasts as long as the rule or this state.
+  std::string_view name = {};
   View view = {};
 };
 
@@ -58,7 +61,9 @@ class SPANSTEP_API State {
 
  private:
   std::array<StateTensor, 8> tensors_ = {};
+  std::array<bool, 8> has_slots_ = {};
   std::size_t count_ = 0;
+  std::shared_ptr<const void> name_owner_;
 };
 
 }  // namespace spanstep

@@ -39,11 +39,11 @@ struct Checker {
   void operator()(std::array<double, kCount>* numbers) const {
     for (double& number : *numbers) (*this)(&number);
   }
-  void operator()(NsCoefficients* coefficients) const {
-    auto& steps = coefficients->list;
-    if (!steps) return (*this)(Choice(&coefficients->preset, kNsPresetNames));
+  void operator()(const PresetOrList& either) const {
+    auto& steps = *either.list;
+    if (!steps) return (*this)(either.preset);
     if (steps->empty()) fail(owner, ": ", field.name, " is an empty list, but needs a step");
-    for (NsStep& step : *steps) (*this)(&step);
+    for (auto& step : *steps) (*this)(&step);
   }
   void operator()(const Choice& choice) const {
     if (static_cast<std::size_t>(choice.get()) >= choice.names.size() ||

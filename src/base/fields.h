@@ -10,8 +10,7 @@
 #include <string_view>
 #include <type_traits>
 #include <variant>
-
-#include "spanstep/rules.h"
+#include <vector>
 
 namespace spanstep::internal {
 
@@ -31,8 +30,6 @@ inline constexpr Range kBelowOne = {.high = 1, .open_high = true};
 constexpr Range between(double low, double high) { return {low, high}; }
 constexpr Range at_least(double low) { return {low}; }
 
-inline constexpr std::array<const char*, 2> kNsPresetNames = {"jordan", "polar_express"};
-
 /// An enum whose values index `names`. A null name is a value that is not allowed.
 struct Choice {
   template <class Enum>
@@ -47,10 +44,18 @@ struct Choice {
   std::span<const char* const> names;
 };
 
+/// A named preset, or in its place a list of triples.
+struct PresetOrList {
+  using Triple = std::array<double, 3>;
+
+  Choice preset;
+  std::optional<std::vector<Triple>>* list;
+};
+
 struct Field {
   std::string_view name;
   std::variant<bool*, int*, std::int64_t*, std::uint64_t*, double*, std::optional<double>*,
-               std::array<double, 2>*, NsCoefficients*, Choice>
+               std::array<double, 2>*, Choice, PresetOrList>
       target;
   Range range = {};
 };

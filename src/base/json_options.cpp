@@ -66,11 +66,12 @@ struct Reader {
   void operator()(const Choice& choice) const {
     choice.set(static_cast<int>(index_in(choice.names, value, owner, name)));
   }
-  void operator()(NsCoefficients* target) const {
+  void operator()(const PresetOrList& target) const {
     const auto* array = value.as<Json::Array>();
-    *target = {};
-    if (array == nullptr) return (*this)(Choice(&target->preset, kNsPresetNames));
-    auto& steps = target->list.emplace();
+    target.preset.set(0);
+    target.list->reset();
+    if (array == nullptr) return (*this)(target.preset);
+    auto& steps = target.list->emplace();
     for (const Json& step : *array)
       steps.push_back(expect(numbers_in<3>(step), "a list of [a, b, c]"));
   }
@@ -92,12 +93,10 @@ struct Writer {
     for (const double number : *numbers) array.push_back({number});
     return {array};
   }
-  Json operator()(const NsCoefficients* value) const {
-    if (!value->list) {
-      return {std::string(kNsPresetNames[static_cast<std::size_t>(value->preset)])};
-    }
+  Json operator()(const PresetOrList& either) const {
+    if (!*either.list) return (*this)(either.preset);
     Json::Array array;
-    for (const NsStep& step : *value->list) array.push_back((*this)(&step));
+    for (const auto& step : **either.list) array.push_back((*this)(&step));
     return {array};
   }
 };
@@ -121,16 +120,16 @@ JsonOptions::JsonOptions(std::string_view owner, const Json& json) : owner_(owne
   members_ = *object;
 }
 
-std::size_t JsonOptions::take_choice(std::string_view name, std::span<const char* const> names,
-                                     std::optional<std::size_t> fallback) {
+std::optional<Json> JsonOptions::take(std::string_view name) {
   const auto member = members_.find(name);
-  if (member == members_.end()) {
-    if (!fallback) fail_choice(owner_, name, "missing", names);
-    return *fallback;
-  }
-  const std::size_t index = index_in(names, member->second, owner_, name);
-  members_.erase(member);
-  return index;
+  if (member == members_.end()) return {};
+  return std::move(members_.extract(member).mapped());
+}
+
+std::size_t JsonOptions::take_choice(std::string_view name, std::span<const char* const> names) {
+  const std::optional<Json> value = take(name);
+  if (!value) fail_choice(owner_, name, "missing", names);
+  return index_in(names, *value, owner_, name);
 }
 
 void JsonOptions::read(std::string_view owner, const Fields& fields) const {

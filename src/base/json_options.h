@@ -14,10 +14,13 @@ class JsonOptions {
   JsonOptions(std::string_view owner, const char* json);
   JsonOptions(std::string_view owner, const Json& json);
 
-  /// Removes the member `name`, a string among `names`, and gives its index. Without that member
-  /// it gives `fallback`, or throws if there is none.
-  std::size_t take_choice(std::string_view name, std::span<const char* const> names,
-                          std::optional<std::size_t> fallback = {});
+  [[nodiscard]] std::string_view owner() const { return owner_; }
+
+  /// Removes a member and gives it, if there is one.
+  std::optional<Json> take(std::string_view name);
+
+  /// Removes the member `name`, which must be a string among `names`, and gives its index.
+  std::size_t take_choice(std::string_view name, std::span<const char* const> names);
 
   /// Assigns each remaining member to its field. An unknown name or a wrong type is an error.
   void read(std::string_view owner, const Fields& fields) const;

@@ -19,6 +19,12 @@ constexpr std::int64_t round_up(std::int64_t value, std::int64_t unit) {
   return divide_up(value, unit) * unit;
 }
 
+/// Reserves by doubling, so that a later `push_back` cannot fail.
+template <class List>
+void make_room(List& list, std::size_t size) {
+  if (size > list.capacity()) list.reserve(2 * size);
+}
+
 /// Zeroed memory that starts on a cache line.
 class Buffer {
  public:

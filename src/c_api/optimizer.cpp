@@ -3,6 +3,7 @@
 #include "c_api/state.h"
 #include "engine/options.h"
 #include "engine/rule_json.h"
+#include "optimizer/recipe_json.h"
 
 using namespace spanstep;
 using namespace spanstep::internal;
@@ -14,11 +15,6 @@ OptimizerOptions c_api::parse_options(const char* json, OptimizerOptions options
 }
 
 namespace {
-
-template <class Id>
-void give(Id id, int64_t* out) {
-  if (out != nullptr) *out = static_cast<int64_t>(id);
-}
 
 std::string_view name_from(const char* name) { return &required(name, "name"); }
 
@@ -98,6 +94,13 @@ spanstep_status spanstep_optimizer_get_rule(spanstep_optimizer* optimizer, int64
   return with(optimizer, [&](Optimizer& o) {
     optimizer->text = rule_json(o.rule(GroupId(group)), o.precision(GroupId(group))).dump();
     required(rule, "rule") = optimizer->text.c_str();
+  });
+}
+
+spanstep_status spanstep_optimizer_describe(spanstep_optimizer* optimizer, const char** json) {
+  return with(optimizer, [&](const Optimizer& o) {
+    optimizer->text = o.describe();
+    required(json, "json") = optimizer->text.c_str();
   });
 }
 

@@ -18,6 +18,11 @@ namespace spanstep::internal::c_api {
 /// `options`, with those that `json` gives.
 OptimizerOptions parse_options(const char* json, OptimizerOptions options);
 
+template <class Id>
+void give(Id id, int64_t* out) {
+  if (out != nullptr) *out = static_cast<int64_t>(id);
+}
+
 template <class Handle, class Body>
 spanstep_status with(Handle* handle, Body body) {
   return guarded([&] { return body(required(handle, "optimizer").optimizer); });

@@ -72,16 +72,23 @@ class CallOptions {
 
 }  // namespace
 
-spanstep_status spanstep_rule_create(const char* options, spanstep_rule** out) {
+spanstep_status c_api::create_rule(spanstep_rule** out, const RuleParser& parse) {
   return guarded([&] {
     required(out, "out") = nullptr;
     auto handle = std::make_unique<spanstep_rule>();
     UpdateOptions& call = handle->options;
-    handle->rule = parse_rule(
-        {"rule", options}, call.precision,
+    handle->rule = parse(
+        call.precision,
         runtime_fields(call.threads, call.isa).append({{"check_finite", &call.check_finite}}));
+    validate(handle->rule);
     call.isa = resolve(call.isa);
     *out = handle.release();
+  });
+}
+
+spanstep_status spanstep_rule_create(const char* options, spanstep_rule** out) {
+  return create_rule(out, [&](Precision& precision, const Fields& more) {
+    return parse_rule({"rule", options}, precision, more);
   });
 }
 

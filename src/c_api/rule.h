@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+
+#include "base/fields.h"
 #include "spanstep/c_api.h"
 #include "spanstep/update.h"
 
@@ -9,6 +12,9 @@ struct spanstep_rule {
 };
 
 namespace spanstep::internal::c_api {
+
+using RuleParser = std::function<Rule(Precision& precision, const Fields& more)>;
+spanstep_status create_rule(spanstep_rule** out, const RuleParser& parse);
 
 Shard from_c(const spanstep_shard& shard);
 

@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "base/crc32.h"
-#include "engine/method.h"
 #include "engine/rule_json.h"
 #include "exec/views.h"
 
@@ -32,14 +31,12 @@ std::optional<std::int64_t> step_in(const Entry& entry, const std::byte* bytes) 
   return step >= 0 && step < std::int64_t{1} << 62 ? std::optional(step) : std::nullopt;
 }
 
-bool is_plausible(std::string_view label, DType dtype, std::span<const std::byte> bytes) {
-  const bool is_square = label == kSecondMoment || label == kSecondSlots || label == kRowMoments;
-  const float least = is_square ? 0 : std::numeric_limits<float>::lowest();
+void inspect(StoredTensor& tensor, DType dtype, std::span<const std::byte> bytes) {
   for (std::size_t at = 0; at < bytes.size(); at += size_of(dtype)) {
     const float value = read_element(&bytes[at], dtype);
-    if (!(value >= least) || std::isinf(value)) return false;
+    tensor.is_finite &= std::isfinite(value);
+    tensor.has_negative |= value < 0;
   }
-  return true;
 }
 
 }  // namespace
@@ -60,19 +57,17 @@ Contents::Contents(const Source& source, std::span<std::byte> buffer)
     const std::string_view label =
         dot == std::string::npos ? "" : std::string_view(name).substr(dot + 1);
     StoredParam& param = params[name.substr(0, dot)];
-    param.tensors[label] = &entry;
+    StoredTensor& tensor = param.tensors[label] = {&entry};
     const std::optional<DType> dtype = state_type(entry);
-    std::uint32_t& crc = crcs[&entry];
     for (std::int64_t at = entry.begin; at < entry.end;) {
       const auto part = buffer.first(std::min(std::ssize(buffer), entry.end - at));
       source.read(header.data_start + at, part);
       at += std::ssize(part);
       if (label == kStep) param.step = step_in(entry, part.data());
-      crc = crc32(part, crc);
-      if (!checksum && dtype && !is_plausible(label, *dtype, part)) param.flaw = label;
+      tensor.crc = crc32(part, tensor.crc);
+      if (!checksum && dtype) inspect(tensor, *dtype, part);
     }
-    if (label == kStep && !param.step) param.flaw = label;
-    if (checksum) checksum->add(name, crc);
+    if (checksum) checksum->add(name, tensor.crc);
   }
   if (!checksum) return;
   if (checksum->digits() != header.metadata.at(kChecksumKey)) {

@@ -5,11 +5,19 @@
 
 namespace spanstep::internal::checkpoint {
 
+struct StoredTensor {
+  const safetensors::Entry* entry = nullptr;
+  std::uint32_t crc = 0;
+
+  // Looked at only in another writer's file, which has no checksum.
+  bool is_finite = true;
+  bool has_negative = false;
+};
+
 struct StoredParam {
-  std::map<std::string_view, const safetensors::Entry*> tensors;  ///< By the state's name.
-  std::optional<std::int64_t> step;
-  std::optional<std::size_t> group;  ///< Empty in another writer's file.
-  std::string_view flaw = {};        ///< A tensor of such a file that holds impossible values.
+  std::map<std::string_view, StoredTensor> tensors;  ///< By the state's name.
+  std::optional<std::int64_t> step;                  ///< Empty if there is no valid one.
+  std::optional<std::size_t> group;                  ///< Empty in another writer's file.
 };
 
 class Contents {
@@ -22,7 +30,6 @@ class Contents {
 
   safetensors::Header header;
   std::map<std::string, StoredParam, std::less<>> params;
-  std::map<const safetensors::Entry*, std::uint32_t> crcs;
   std::vector<Rule> groups;
   OptimizerOptions options;
 

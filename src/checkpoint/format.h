@@ -3,6 +3,7 @@
 
 #include "checkpoint/safetensors.h"
 #include "engine/options.h"
+#include "engine/state_layout.h"
 
 namespace spanstep::internal::checkpoint {
 
@@ -14,7 +15,7 @@ inline constexpr const char* kParamsKey = "spanstep.params";
 inline constexpr const char* kOptionsKey = "spanstep.options";
 inline constexpr const char* kChecksumKey = "spanstep.checksum";
 
-inline constexpr std::string_view kStep = "step";
+inline constexpr std::string_view kStep = StateLayout::kStepName;
 
 /// By `DType`.
 inline constexpr std::array<std::string_view, 3> kStoredTypes = {"F32", "BF16", "F16"};

@@ -5,14 +5,14 @@
 
 namespace spanstep::internal {
 
-/// Sets `squared_norm`, of the unscaled gradient: in every job, or only where the rule needs it.
-void measure_gradients(const Crew& crew, std::span<Job> jobs, bool all);
+/// Sets `squared_norm`, of the unscaled gradient: in every param, or only where the rule needs it.
+void measure_gradients(const StepContext& context, std::span<BoundParam> params, bool all);
 
-struct Verdict {
+struct GuardResult {
   static constexpr std::size_t kNone = -1;
 
   [[nodiscard]] bool is_bad() const { return bad_param != kNone; }
-  void add(const Verdict& other) {
+  void add(const GuardResult& other) {
     squared_norm += other.squared_norm;
     bad_param = std::min(bad_param, other.bad_param);
   }
@@ -22,9 +22,9 @@ struct Verdict {
   std::size_t bad_param = kNone;
 };
 
-/// For jobs that have all been measured.
-Verdict judge_gradients(std::span<const Job> jobs, double grad_scale);
+/// For params that have all been measured.
+GuardResult judge_gradients(std::span<const BoundParam> params, double grad_scale);
 
-void zero_gradients(const Crew& crew, std::span<Job> jobs);
+void zero_gradients(const StepContext& context, std::span<BoundParam> params);
 
 }  // namespace spanstep::internal

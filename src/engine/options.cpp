@@ -1,7 +1,6 @@
 #include "engine/options.h"
 
 #include "exec/threads.h"
-#include "shard/collective.h"
 
 namespace spanstep::internal {
 

@@ -7,6 +7,9 @@
 
 namespace spanstep::internal {
 
+/// The largest buffer that a transport is given.
+inline constexpr std::int64_t kMaxMessageBytes = std::int64_t{1} << 30;
+
 Fields fields_of(OptimizerOptions& options);
 /// Those that the ranks of a sharded optimizer must agree on.
 Fields shared_fields(OptimizerOptions& options);
@@ -15,9 +18,4 @@ Fields stored_fields(OptimizerOptions& options);
 Fields fields_of(StepOptions& options);
 Fields fields_of(LoadOptions& options);
 Fields fields_of(UpdateOptions& options);
-Fields fields_of(Recipe& recipe);
-
-inline constexpr std::array<const char*, std::variant_size_v<Recipe>> kRecipeNames = {
-    "HybridMuonAdamW", "RMNPGrouped", "AdaptiveRowTAdamW", "OfficialMuonWithAuxAdam", "AdamCM"};
-
 }  // namespace spanstep::internal

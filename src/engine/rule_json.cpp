@@ -1,62 +1,40 @@
 #include "engine/rule_json.h"
 
 #include "base/fail.h"
-#include "engine/method.h"
-#include "engine/options.h"
+#include "engine/definition.h"
 
 namespace spanstep::internal {
-namespace {
-
-/// The variant's alternative number `index`, with its defaults.
-template <class Variant, std::size_t kIndex = 0>
-Variant alternative(std::size_t index) {
-  if constexpr (kIndex + 1 < std::variant_size_v<Variant>) {
-    if (index != kIndex) return alternative<Variant, kIndex + 1>(index);
-  }
-  return Variant(std::in_place_index<kIndex>);
-}
-
-template <class Variant>
-void read(const JsonOptions& json, Variant& target, Precision& precision, const Fields& more = {}) {
-  const Fields fields = fields_of(target).append_all(fields_of(precision)).append_all(more);
-  json.read(spanstep::name_of(target), fields);
-  check(spanstep::name_of(target), fields);
-}
-
-}  // namespace
 
 Rule parse_rule(JsonOptions options, Precision& precision, const Fields& more) {
-  auto rule = alternative<Rule>(options.take_choice("rule", kRuleNames));
-  read(options, rule, precision, more);
-  validate(rule);
+  const std::optional<Json> name = options.take("rule");
+  Rule rule = rule_named(name ? &*name : nullptr, options.owner());
+  return read_rule(std::move(rule), std::move(options), precision, more);
+}
+
+Rule read_rule(Rule rule, JsonOptions options, Precision& precision, const Fields& more) {
+  if (const std::optional<Json> name = options.take("rule")) {
+    const Rule named = rule_named(&*name, options.owner());
+    if (!same_kind(named, rule))
+      fail("the group is ", name_of(rule), " and cannot become ", name_of(named));
+  }
+  const Fields fields = fields_of(rule).append_all(fields_of(precision)).append_all(more);
+  options.read(name_of(rule), fields);
+  check(name_of(rule), fields);
   return rule;
 }
 
-Rule amend_rule(Rule rule, const Precision& precision, const char* json) {
-  JsonOptions options("group", json);
-  const std::size_t kind = options.take_choice("rule", kRuleNames, rule.index());
-  if (kind != rule.index())
-    fail("the group is ", name_of(rule), " and cannot become ", kRuleNames[kind]);
+Rule amend_rule(const Rule& rule, const Precision& precision, const char* json) {
   Precision given = precision;
-  read(options, rule, given);
+  Rule amended = read_rule(rule, {"group", json}, given);
   if (given != precision)
     fail(name_of(rule), ": a group's state_dtype and half_weights cannot change");
-  return rule;
-}
-
-Recipe parse_recipe(const char* json, Precision& precision) {
-  JsonOptions options("recipe", json);
-  auto recipe = alternative<Recipe>(options.take_choice("recipe", kRecipeNames));
-  read(options, recipe, precision);
-  return recipe;
+  return amended;
 }
 
 Json rule_json(Rule rule, Precision precision) {
-  enum class Kind {};
-  auto kind = static_cast<Kind>(rule.index());
-  return to_json(fields_of(rule)
-                     .append_all(fields_of(precision))
-                     .append({{"rule", Choice(&kind, kRuleNames)}}));
+  Json json = to_json(fields_of(rule).append_all(fields_of(precision)));
+  std::get<Json::Object>(json.value).emplace("rule", Json{std::string(name_of(rule))});
+  return json;
 }
 
 }  // namespace spanstep::internal

@@ -1,20 +1,20 @@
-// Rules and recipes as JSON objects. Each also holds the fields of its group's `Precision`.
+// Rules as JSON objects. Each also holds the fields of its group's `Precision`.
 #pragma once
 
 #include "base/json_options.h"
-#include "spanstep/recipes.h"
 #include "spanstep/state.h"
 
 namespace spanstep::internal {
 
-/// {"rule": "muon", ...}, which may hold `more` fields too.
+/// {"rule": "NAME", ...}, which may hold `more` fields too. Each is in range, but the rule has not
+/// been through `validate`.
 Rule parse_rule(JsonOptions options, Precision& precision, const Fields& more = {});
 
-/// `rule`, with the options that `json` gives. The kind of rule and the precision must stay.
-Rule amend_rule(Rule rule, const Precision& precision, const char* json);
+/// The same for a rule of a known kind, whose options keep their values where they are left out.
+Rule read_rule(Rule rule, JsonOptions options, Precision& precision, const Fields& more = {});
 
-/// {"recipe": "AdamCM", ...}
-Recipe parse_recipe(const char* json, Precision& precision);
+/// `rule`, with the options that `json` gives. The kind of rule and the precision must stay.
+Rule amend_rule(const Rule& rule, const Precision& precision, const char* json);
 
 Json rule_json(Rule rule, Precision precision);
 

@@ -2,26 +2,20 @@
 
 namespace spanstep::internal {
 
-void ScratchNeeds::add(const Method& method, const ConstView& weights, const Shard* shard) {
-  ++jobs_;
+void ScratchNeeds::add(const Rule& rule, const ConstView& weights, const Shard* shard) {
+  ++params_;
   const Extents extent = extent_of(weights);
   if (volume(extent) == 0) return;
-  staging_floats_ = std::max(staging_floats_, Worker::staging_floats(volume(extent)));
-  const std::int64_t row_sums = method.unit == Method::Unit::row ? row_sum_count(extent) : 0;
-  partial_bytes_ += static_cast<std::int64_t>(std::max(
-      Tiling::most_boxes(volume(extent)) * sizeof(double), row_sums * sizeof(kernels::RowSums)));
-  if (method.unit == Method::Unit::row) {
-    const std::int64_t values = std::min(extent[1] * extent[2], kCrossValues);
-    work_bytes_ = std::max(work_bytes_, round_up(values * size_of(DType::f32), kCacheLine));
-  } else if (method.unit == Method::Unit::piece) {
-    const Extents piece = piece_of(method.iteration, extent, shard);
-    Arena counter;
-    const PieceScratch counted(counter, piece);
-    shared_piece_bytes_ = std::max(shared_piece_bytes_, counter.bytes());
-    if (volume(piece) <= kMostValuesAlone) {
-      work_bytes_ = std::max(work_bytes_, counter.bytes());
-    }
-  }
+  const RuleScratch own =
+      definition_of(rule).scratch(rule, {extent, shard == nullptr ? extent : shard->whole});
+  const std::int64_t guard = Tiling::most_boxes(volume(extent)) * std::int64_t{sizeof(double)};
+  carry_bytes_ += std::max(guard, round_up(own.carry, kCacheLine));
+  staging_bytes_ = std::max(staging_bytes_, BlockLoader::staging_bytes(volume(extent)));
+  task_bytes_ = std::max(task_bytes_, own.task);
+  shared_bytes_ = std::max(shared_bytes_, own.shareable);
+  if (own.always_shared) return;
+  either_bytes_ = std::max(either_bytes_, own.shareable);
+  either_total_ += static_cast<double>(own.shareable) * static_cast<double>(own.shareable_tasks);
 }
 
 std::size_t ScratchNeeds::bytes(int workers) const {
@@ -40,14 +34,20 @@ Scratch ScratchNeeds::carve(std::span<std::byte> memory, int workers) const {
 }
 
 Scratch ScratchNeeds::carve(Arena& arena, int workers) const {
+  // Workers get room for a large task only if there are enough such tasks for all of them.
+  constexpr double kAlwaysWorthIt = 1 << 17;
+  const double worth = std::max(either_total_ / workers, kAlwaysWorthIt);
+  const auto either =
+      static_cast<std::int64_t>(std::min(static_cast<double>(either_bytes_), worth));
+
   Scratch scratch;
-  scratch.starts = arena.take<std::int64_t>(jobs_ + 1);
-  scratch.partials = arena.take<std::byte>(partial_bytes_);
-  scratch.changes = arena.take<kernels::ChangeSums>(workers * jobs_);
-  scratch.shared_piece = arena.take<std::byte>(shared_piece_bytes_);
-  scratch.workers.staging_bytes = staging_floats_ * size_of(DType::f32);
-  scratch.workers.bytes = scratch.workers.staging_bytes + work_bytes_;
-  scratch.workers.start = arena.take<std::byte>(workers * scratch.workers.bytes);
+  scratch.starts = arena.take<std::int64_t>(params_ + 1);
+  scratch.carries = arena.take<std::byte>(carry_bytes_);
+  scratch.changes = arena.take<kernels::ChangeSums>(workers * params_);
+  scratch.shared = arena.take<std::byte>(shared_bytes_);
+  scratch.workers = {nullptr, staging_bytes_, round_up(std::max(task_bytes_, either), kCacheLine)};
+  scratch.workers.start =
+      arena.take<std::byte>(workers * (staging_bytes_ + scratch.workers.task_bytes));
   return scratch;
 }
 

@@ -1,40 +1,37 @@
 // The scratch of a step: its size, which does not depend on layouts, and its parts.
 #pragma once
 
-#include "engine/pieces.h"
+#include "engine/block_loader.h"
 
 namespace spanstep::internal {
 
 struct Scratch {
-  std::int64_t* starts = nullptr;  ///< Where each job begins in a phase, and one more.
-  std::byte* partials = nullptr;   ///< Sums of tasks, for the guard and for long rows in turn.
+  std::int64_t* starts = nullptr;  ///< Where each parameter begins in a phase, and one more.
+  std::byte* carries = nullptr;    ///< For the guard's partial sums, and then for the rules.
   kernels::ChangeSums* changes = nullptr;
-  std::byte* shared_piece = nullptr;
+  std::byte* shared = nullptr;  ///< For the one task that all threads work on.
   WorkerScratch workers;
 };
 
 class ScratchNeeds {
  public:
-  void add(const Method& method, const ConstView& weights, const Shard* shard = nullptr);
+  void add(const Rule& rule, const ConstView& weights, const Shard* shard = nullptr);
 
   [[nodiscard]] std::size_t bytes(int workers) const;
-
   /// Throws if `memory` is too small.
   [[nodiscard]] Scratch carve(std::span<std::byte> memory, int workers) const;
 
  private:
   Scratch carve(Arena& arena, int workers) const;
 
-  std::int64_t jobs_ = 0;
-  std::int64_t partial_bytes_ = 0;
-  std::int64_t staging_floats_ = 0;
-  std::int64_t work_bytes_ = 0;
-  std::int64_t shared_piece_bytes_ = 0;
+  std::int64_t params_ = 0;
+  std::int64_t carry_bytes_ = 0;
+  std::int64_t staging_bytes_ = 0;
+  std::int64_t task_bytes_ = 0;
+  std::int64_t shared_bytes_ = 0;
+  /// Of the tasks that may run either on one worker or on all: the largest, and the sum.
+  std::int64_t either_bytes_ = 0;
+  double either_total_ = 0;
 };
-
-/// The sums that a row rule keeps between its two phases; none if its rows are short.
-inline std::int64_t row_sum_count(const Extents& extent) {
-  return extent[2] > kRowPart ? extent[0] * extent[1] * divide_up(extent[2], kRowPart) : 0;
-}
 
 }  // namespace spanstep::internal

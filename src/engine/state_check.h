@@ -1,3 +1,4 @@
+// Checks on the memory that a host gives for one parameter.
 #pragma once
 
 #include "base/fail.h"
@@ -5,9 +6,20 @@
 
 namespace spanstep::internal {
 
-/// Throws unless `given` has the tensors of `needed`, in usable memory.
-void check_state(const State& given, const State& needed, const ConstView& weights,
-                 std::string_view name);
+/// The caller's memory for one parameter.
+struct Binding {
+  View weights = {};
+  ConstView gradient = {};
+  View output = {};
+};
+
+/// Throws unless the gradient and the output, where there are any, suit the weights, and the
+/// state lies apart from all three.
+void check_binding(const Binding& binding, const State& state, std::string_view name);
+
+/// Throws unless `given` has the tensors that the rule needs for these weights, in usable memory.
+void check_state(const State& given, const Rule& rule, const ConstView& weights,
+                 const Precision& precision, std::string_view name);
 
 /// Throws if the view shares memory with the state, which is that of `owner`.
 void check_apart(const ConstView& view, const State& state, const Subject& subject,
@@ -16,10 +28,7 @@ void check_apart(const ConstView& view, const State& state, const Subject& subje
 /// Whether both have the same names, types and shapes.
 bool same_tensors(const State& a, const State& b);
 
-/// Null if there is no such tensor.
-const View* find_tensor(const State& state, std::string_view name);
-
-/// The first slot of a buffer, which has the shape of the weights.
-View first_slot(const View& slots, const ConstView& weights);
+/// Such as "exp_avg f32[3, 4], exp_avg_sq f32[3, 4]".
+std::string tensors_text(const State& state);
 
 }  // namespace spanstep::internal

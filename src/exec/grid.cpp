@@ -30,7 +30,7 @@ bool is_column_major(const ConstView& view) {
   return grid.strides[1] == 1 && grid.strides[2] != 1;
 }
 
-void join_axes(Extents& extent, std::span<Grid* const> grids) {
+void join_axes(Extents& extent, std::span<const Grid* const> grids) {
   if (volume(extent) == 0) return;
   int inner = 2;
   for (int outer = 1; outer >= 0; --outer) {
@@ -64,7 +64,7 @@ Sweep::Sweep(const ConstView& view) {
   const bool by_columns = is_column_major(view);
   grid = grid_of(view, by_columns);
   Extents extent = by_columns ? swap_lines(extent_of(view)) : extent_of(view);
-  join_axes(extent, std::array{&grid});
+  join_axes(extent, std::array<const Grid*, 1>{&grid});
   tiling = Tiling::of_volume(extent);
 }
 

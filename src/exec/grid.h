@@ -69,7 +69,7 @@ Grid grid_of(const ConstView& view, bool by_columns = false);
 bool is_column_major(const ConstView& view);
 
 /// Joins neighboring axes that are one run in every grid, which makes lines longer.
-void join_axes(Extents& extent, std::span<Grid* const> grids);
+void join_axes(Extents& extent, std::span<const Grid* const> grids);
 
 class Tiling {
  public:

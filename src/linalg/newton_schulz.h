@@ -8,11 +8,17 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/method.h"
 #include "exec/grid.h"
 #include "linalg/matrix_kernels.h"
+#include "spanstep/rules.h"
 
 namespace spanstep::internal {
+
+struct Iteration {
+  std::int64_t steps = 0;
+  std::span<const NsStep> polynomials = {};  ///< The last one repeats.
+  bool round_bf16 = false;
+};
 
 constexpr std::int64_t padded(std::int64_t side) { return round_up(side, kernels::kPatch); }
 

@@ -1,7 +1,4 @@
 #include "spanstep/optimizer.h"
-
-#include "engine/gradients.h"
-#include "exec/views.h"
 #include "optimizer/registry.h"
 
 namespace spanstep {
@@ -14,9 +11,8 @@ Optimizer::Optimizer(const OptimizerOptions& options) : registry_(std::make_uniq
 
 Optimizer::Optimizer(std::unique_ptr<Transport> transport, const OptimizerOptions& options)
     : registry_(std::make_unique<Registry>()) {
-  if (!transport) fail("the transport is a null pointer");
-  registry_->sharding = std::make_unique<Sharding>(*registry_, std::move(transport));
-  registry_->sharding->collective().run([&] { set_options(options); });
+  registry_->shard_over(std::move(transport));
+  registry_->sharding()->collective().run([&] { set_options(options); });
 }
 
 Optimizer::Optimizer(Optimizer&& other) noexcept = default;
@@ -24,26 +20,19 @@ Optimizer& Optimizer::operator=(Optimizer&& other) noexcept = default;
 Optimizer::~Optimizer() = default;
 
 GroupId Optimizer::add_group(const Rule& rule, const Precision& precision) {
-  validate(rule);
-  check(name_of(rule), fields_of(bindable(precision)));
-  registry_->groups.emplace_back(rule, precision);
-  return GroupId(group_count() - 1);
+  return GroupId(registry_->add_groups({&rule, 1}, precision));
 }
 
 RecipeGroups Optimizer::add_recipe(const Recipe& recipe, const Precision& precision) {
   const RecipeRules rules = rules_of(recipe);
-  const GroupId matrix = add_group(rules.matrix, precision);
-  try {
-    return {matrix, add_group(rules.partner, precision)};
-  } catch (...) {
-    registry_->groups.pop_back();
-    throw;
-  }
+  const std::size_t first =
+      registry_->add_groups(std::array{rules.matrix, rules.partner}, precision);
+  return {GroupId(first), GroupId(first + 1)};
 }
 
 ParamId Optimizer::add(GroupId group, std::string_view name, const View& weights,
                        const Gradient& gradient) {
-  return registry_->add(group, name, weights, gradient, nullptr);
+  return ParamId(registry_->add(registry_->index_of(group), name, weights, gradient, nullptr));
 }
 
 ParamId Optimizer::add(RecipeGroups groups, std::string_view name, const View& weights,
@@ -54,48 +43,31 @@ ParamId Optimizer::add(RecipeGroups groups, std::string_view name, const View& w
 
 ParamId Optimizer::add(GroupId group, std::string_view name, const View& weights,
                        const Gradient& gradient, const State& state) {
-  return registry_->add(group, name, weights, gradient, &state);
+  return ParamId(registry_->add(registry_->index_of(group), name, weights, gradient, &state));
 }
 
 void Optimizer::set_grad(ParamId param, const Gradient& gradient) {
-  const std::size_t index = registry_->index_of(param);
-  Parameter& target = registry_->params[index];
-  registry_->rebind(index, {target.binding.weights, gradient.view, target.binding.output});
-  target.gradient_is_writable = gradient.writable;
+  registry_->set_grad(registry_->index_of(param), gradient);
 }
 
 void Optimizer::set_weights(ParamId param, const View& weights) {
-  const std::size_t index = registry_->index_of(param);
-  const Parameter& target = registry_->params[index];
-  const Subject subject = {"weights", target.name};
-  const View& old = target.binding.weights;
-  check_writable(weights, subject);
-  if (!same_shape(weights, old) || weights.dtype != old.dtype) {
-    fail(subject, ": the new view is ", name_of(weights.dtype), shape_text(weights),
-         ", but must stay ", name_of(old.dtype), shape_text(old));
-  }
-  registry_->params[index].binding.weights = weights;
-  registry_->rebuild_job(index);
-  registry_->weights_moved = true;
+  registry_->set_weights(registry_->index_of(param), weights);
 }
 
 void Optimizer::set_output(ParamId param, const View& output) {
-  const std::size_t index = registry_->index_of(param);
-  const Binding& old = registry_->params[index].binding;
-  registry_->rebind(index, {old.weights, old.gradient, output});
+  registry_->set_output(registry_->index_of(param), output);
 }
 
 void Optimizer::set_rule(GroupId group, const Rule& rule) {
-  registry_->check_rule(group, rule);
-  registry_->adopt_rule(group, registry_->groups[registry_->index_of(group)].spare = rule);
+  registry_->set_rule(registry_->index_of(group), rule);
 }
 
 void Optimizer::set_step_count(ParamId param, std::int64_t steps) {
   check("optimizer", {{"the step count", &steps, between(0, 0x1p62)}});
-  registry_->jobs[registry_->index_of(param)].step = steps;
+  registry_->set_step_count(registry_->index_of(param), steps);
 }
 
-void Optimizer::set_options(const OptimizerOptions& options) { registry_->configure(options); }
+void Optimizer::set_options(const OptimizerOptions& options) { registry_->set_options(options); }
 
 StepReport Optimizer::step(const StepOptions& options) { return registry_->step({}, options); }
 
@@ -108,77 +80,71 @@ StepReport Optimizer::check_gradients(double grad_scale) {
 }
 
 void Optimizer::cancel(std::string_view reason) const noexcept {
-  if (registry_->sharding) registry_->sharding->collective().cancel(reason);
+  if (Sharding* sharding = registry_->sharding()) sharding->collective().cancel(reason);
 }
 
-void Optimizer::zero_grad() {
-  for (const Parameter& param : registry_->params) {
-    if (param.binding.gradient.rank > 0 && !param.gradient_is_writable) {
-      fail("zero_grad: the ", Subject{"gradient", param.name}, " was bound as const");
-    }
-  }
-  registry_->check_claims();
-  registry_->reserve_scratch();
-  zero_gradients(registry_->assemble({}), registry_->jobs);
+void Optimizer::zero_grad() { registry_->zero_grad(); }
+
+void Optimizer::save(const std::filesystem::path& path) const { registry_->save(path); }
+void Optimizer::save(std::span<std::byte> memory) const { registry_->save(memory); }
+std::size_t Optimizer::checkpoint_bytes() const { return registry_->checkpoint_bytes(); }
+
+LoadReport Optimizer::load(const std::filesystem::path& path, const LoadOptions& options) {
+  return registry_->load(path, options);
 }
 
-std::size_t Optimizer::scratch_bytes() const {
-  return registry_->count_needs().bytes(registry_->team.workers());
+LoadReport Optimizer::load(std::span<const std::byte> memory, const LoadOptions& options) {
+  return registry_->load(memory, options);
 }
 
-void Optimizer::set_scratch(std::span<std::byte> memory) {
-  if (!memory.empty()) {
-    static_cast<void>(registry_->count_needs().carve(memory, registry_->team.workers()));
-    registry_->own_scratch = {};
-  }
-  registry_->host_scratch = memory;
-}
+std::size_t Optimizer::scratch_bytes() const { return registry_->scratch_bytes(); }
+void Optimizer::set_scratch(std::span<std::byte> memory) { registry_->set_scratch(memory); }
 
-const StepReport& Optimizer::last_report() const { return registry_->report; }
-const OptimizerOptions& Optimizer::options() const { return registry_->options; }
-Isa Optimizer::isa() const { return registry_->isa; }
-std::int64_t Optimizer::group_count() const { return std::ssize(registry_->groups); }
-std::int64_t Optimizer::param_count() const { return std::ssize(registry_->params); }
+const StepReport& Optimizer::last_report() const { return registry_->last_report(); }
+const OptimizerOptions& Optimizer::options() const { return registry_->options(); }
+Isa Optimizer::isa() const { return registry_->isa(); }
+std::int64_t Optimizer::group_count() const { return std::int64_t(registry_->group_count()); }
+std::int64_t Optimizer::param_count() const { return std::int64_t(registry_->param_count()); }
 
 Rule Optimizer::rule(GroupId group) const {
-  return registry_->groups[registry_->index_of(group)].rule;
+  return registry_->group(registry_->index_of(group)).rule;
 }
 
 Precision Optimizer::precision(GroupId group) const {
-  return registry_->groups[registry_->index_of(group)].precision;
+  return registry_->group(registry_->index_of(group)).precision;
 }
 
 std::optional<ParamId> Optimizer::find(std::string_view name) const {
-  const auto entry = registry_->ids.find(name);
-  return entry == registry_->ids.end() ? std::nullopt : std::optional(entry->second);
+  const std::optional<std::size_t> id = registry_->find(name);
+  return id ? std::optional(ParamId(*id)) : std::nullopt;
 }
 
 std::string_view Optimizer::name(ParamId param) const {
-  return registry_->params[registry_->index_of(param)].name;
+  return registry_->param(registry_->index_of(param)).name;
 }
 
 GroupId Optimizer::group(ParamId param) const {
-  return registry_->params[registry_->index_of(param)].group;
+  return GroupId(registry_->param(registry_->index_of(param)).group);
 }
 
 std::int64_t Optimizer::step_count(ParamId param) const {
-  return registry_->jobs[registry_->index_of(param)].step;
+  return registry_->param(registry_->index_of(param)).step;
 }
 
 const State& Optimizer::state(ParamId param) const {
-  if (registry_->sharding) {
+  if (registry_->sharding() != nullptr) {
     fail_as(ErrorCode::unsupported, Subject{"state", name(param)},
             ": it is divided among the ranks; a checkpoint has it whole");
   }
-  return registry_->params[registry_->index_of(param)].state;
+  return registry_->state_part(registry_->index_of(param), 0)->state;
 }
 
 std::vector<Shard> Optimizer::shards() const {
-  return registry_->sharding ? registry_->sharding->shards() : std::vector<Shard>();
+  return registry_->sharding() != nullptr ? registry_->sharding()->shards() : std::vector<Shard>();
 }
 
 std::optional<ParamStats> Optimizer::stats(ParamId param) const {
-  return registry_->params[registry_->index_of(param)].stats;
+  return registry_->stats(registry_->index_of(param));
 }
 
 }  // namespace spanstep

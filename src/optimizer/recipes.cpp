@@ -1,10 +1,16 @@
 #include "spanstep/recipes.h"
 
-#include "engine/method.h"
-#include "engine/options.h"
+#include "base/variants.h"
+#include "optimizer/recipe_json.h"
+#include "rules/adam_cm/buffer_rule.h"
+#include "rules/arithmetic.h"
+#include "rules/muon/matrix_rule.h"
 
 namespace spanstep::internal {
 namespace {
+
+constexpr std::array<const char*, std::variant_size_v<Recipe>> kRecipeNames = {
+    "HybridMuonAdamW", "RMNPGrouped", "AdaptiveRowTAdamW", "OfficialMuonWithAuxAdam", "AdamCM"};
 
 struct RecipeFields {
   Fields operator()(recipes::HybridMuonAdamW& r) const {
@@ -86,6 +92,13 @@ struct RulesOfRecipe {
 
 Fields fields_of(Recipe& recipe) { return std::visit(RecipeFields{}, recipe); }
 
+Recipe parse_recipe(const char* json, Precision& precision) {
+  JsonOptions options("recipe", json);
+  auto recipe = alternative<Recipe>(options.take_choice("recipe", kRecipeNames));
+  options.read(spanstep::name_of(recipe), fields_of(recipe).append_all(fields_of(precision)));
+  return recipe;
+}
+
 }  // namespace spanstep::internal
 
 namespace spanstep {
@@ -95,7 +108,7 @@ using namespace internal;
 const char* name_of(const Recipe& recipe) { return kRecipeNames[recipe.index()]; }
 
 RecipeRules rules_of(const Recipe& recipe) {
-  check(name_of(recipe), fields_of(const_cast<Recipe&>(recipe)));
+  check(name_of(recipe), fields_of(bindable(recipe)));
   return std::visit(RulesOfRecipe{}, recipe);
 }
 

@@ -2,7 +2,6 @@
 
 #include "base/names.h"
 #include "engine/options.h"
-#include "engine/state_check.h"
 #include "exec/cpu.h"
 #include "exec/views.h"
 
@@ -18,170 +17,190 @@ std::size_t index_within(Id id, std::size_t count, std::string_view kind) {
   return static_cast<std::size_t>(id);
 }
 
-[[noreturn]] void fail_shared(std::string_view name, std::string_view other) {
-  fail(Subject{"weights", name}, ": they share memory with those of \"", other,
-       "\"; register tied weights once, with the sum of their gradients");
-}
-
-template <class T>
-void make_room(std::vector<T>& list) {
-  if (list.size() == list.capacity()) list.reserve(2 * list.size() + 8);
-}
-
 }  // namespace
 
-void Registry::configure(const OptimizerOptions& wanted) {
-  check("optimizer", fields_of(bindable(wanted)));
-  const Isa resolved = resolve(wanted.isa);
-  team = Threads(wanted.threads, wanted.executor);
-  isa = resolved;
-  options = wanted;
-}
-
 std::size_t Registry::index_of(GroupId group) const {
-  return index_within(group, groups.size(), "group");
+  return index_within(group, groups_.size(), "group");
 }
 
 std::size_t Registry::index_of(ParamId param) const {
-  return index_within(param, params.size(), "parameter");
+  return index_within(param, params_.size(), "parameter");
 }
 
-ParamId Registry::add(GroupId group_id, std::string_view name, const View& weights,
-                      const Gradient& gradient, const State* host_state) {
-  const Group& group = groups[index_of(group_id)];
-  check_name(name);
-  if (ids.contains(name)) fail("a parameter named \"", name, "\" is already registered");
-  check_writable(weights, {"weights", name});
-  check_fit(group.rule, weights, name);
-  Parameter param = {std::string(name),
-                     group_id,
-                     {weights, gradient.view},
-                     gradient.writable,
-                     State(group.rule, weights, group.precision),
-                     {}};
-  const AddressRange range = address_range(weights);
-  for (const Claim& claim : claims) {
-    if (!weights_moved && claim.range.meets(range) &&
-        overlaps(weights, params[claim.param].binding.weights)) {
-      fail_shared(name, params[claim.param].name);
-    }
-  }
-  if (host_state != nullptr) {
-    if (sharding) {
-      fail_as(ErrorCode::unsupported, Subject{"state", name},
-              ": a sharded optimizer holds its own");
-    }
-    check_state(*host_state, param.state, weights, name);
-    param.state = *host_state;
-    for (const Parameter& other : params) {
-      for (const StateTensor& tensor : param.state.tensors()) {
-        if (other.memory.span().empty())
-          check_apart(tensor.view, other.state, {tensor.name, name}, other.name);
-      }
-    }
-  } else if (!sharding) {
-    param.memory = Buffer(param.state.bytes(), {"state", name});
-    param.state.place(param.memory.span());
-  }
-  check_binding(param.binding, param.state, name);
+ParamInfo Registry::param(std::size_t id) const {
+  const Parameter& entry = params_[id];
+  return {entry.name, entry.group, entry.binding, entry.state, bound_[id].step};
+}
 
-  const std::size_t index = params.size();
-  make_room(jobs);
-  make_room(claims);
-  params.push_back(std::move(param));
+std::optional<std::size_t> Registry::find(std::string_view name) const {
+  const auto entry = ids_.find(name);
+  return entry == ids_.end() ? std::nullopt : std::optional(entry->second);
+}
+
+void Registry::shard_over(std::unique_ptr<Transport> transport) {
+  if (!transport) fail("the transport is a null pointer");
+  sharding_ = std::make_unique<Sharding>(*this, std::move(transport));
+}
+
+void Registry::set_options(const OptimizerOptions& options) {
+  check("optimizer", fields_of(bindable(options)));
+  const Isa resolved = resolve(options.isa);
+  threads_ = Threads(options.threads, options.executor);
+  isa_ = resolved;
+  options_ = options;
+}
+
+std::size_t Registry::add_groups(std::span<const Rule> rules, const Precision& precision) {
+  const std::size_t first = groups_.size();
   try {
-    ids.emplace(params.back().name, ParamId(index));
+    for (const Rule& rule : rules) {
+      validate(rule);
+      check(name_of(rule), fields_of(bindable(precision)));
+      groups_.push_back({rule, rule, precision});
+    }
   } catch (...) {
-    params.pop_back();
+    while (groups_.size() > first) groups_.pop_back();
     throw;
   }
-  claims.push_back({range, index});
-  jobs.emplace_back().param = index;
-  jobs.back().identity = hash_name(name);
-  rebuild_job(index);
-  needs.reset();
-  return ParamId(index);
+  return first;
 }
 
-void Registry::check_rule(GroupId group, const Rule& rule) const {
-  const Group& target = groups[index_of(group)];
-  if (rule.index() != target.rule.index()) {
-    fail("group ", static_cast<std::int64_t>(group), " is ", name_of(target.rule),
-         " and cannot become ", name_of(rule));
+std::size_t Registry::add(std::size_t group, std::string_view name, const View& weights,
+                          const Gradient& gradient, const State* host_state) {
+  Group& owner = groups_[group];
+  check_name(name);
+  if (ids_.contains(name)) fail("a parameter named \"", name, "\" is already registered");
+  check_writable(weights, {"weights", name});
+  check_fit(owner.rule, weights, name);
+  Parameter entry = {std::string(name),
+                     group,
+                     {weights, gradient.view},
+                     gradient.writable,
+                     State(owner.rule, weights, owner.precision)};
+  if (host_state != nullptr) {
+    if (sharding_)
+      fail_as(ErrorCode::unsupported, Subject{"state", name},
+              ": a sharded optimizer holds its own");
+    check_state(*host_state, owner.rule, weights, owner.precision, name);
+    entry.state = *host_state;
+  } else if (!sharding_) {
+    entry.memory = Buffer(entry.state.bytes(), {"state", name});
+    entry.state.place(entry.memory.span());
+  }
+
+  const std::size_t id = params_.size();
+  make_room(bound_, id + 1);
+  make_room(sums_, id + 1);
+  make_room(owner.members, owner.members.size() + 1);
+  params_.push_back(std::move(entry));
+  bound_.emplace_back();
+  try {
+    ids_.emplace(params_.back().name, id);
+    memory_map_.add();
+  } catch (...) {
+    ids_.erase(name);
+    bound_.pop_back();
+    params_.pop_back();
+    throw;
+  }
+  owner.members.push_back(id);
+  sums_.emplace_back();
+  bound_[id].id = id;
+  bound_[id].identity = hash_name(name);
+  rebuild(id);
+  if (sharding_) needs_.reset();
+  if (needs_) needs_->add(owner.rule, weights);
+  return id;
+}
+
+void Registry::check_rule(std::size_t group, const Rule& rule) const {
+  const Group& target = groups_[group];
+  if (!same_kind(rule, target.rule)) {
+    fail("group ", group, " is ", name_of(target.rule), " and cannot become ", name_of(rule));
   }
   validate(rule);
-  for (const Parameter& param : params) {
-    if (param.group != group) continue;
-    check_fit(rule, param.binding.weights, param.name);
-    if (!same_tensors(param.state, State(rule, param.binding.weights, target.precision))) {
-      fail(name_of(rule), ": the new options would change the ", Subject{"state", param.name},
-           "; buffer_capacity, and whether row_norm_beta is on, are fixed once a group has "
-           "parameters");
+  for (const std::size_t id : target.members) {
+    const Parameter& entry = params_[id];
+    check_fit(rule, entry.binding.weights, entry.name);
+    if (const State next(rule, entry.binding.weights, target.precision);
+        !same_tensors(entry.state, next)) {
+      fail(name_of(rule), ": the new options would change the ", Subject{"state", entry.name},
+           " from ", tensors_text(entry.state), " to ", tensors_text(next),
+           "; options that shape the state, such as buffer_capacity or whether row_norm_beta is "
+           "on, are fixed once a group has parameters");
+    }
+    if (sharding_) sharding_->check_rule(id, rule);
+  }
+}
+
+void Registry::set_rule(std::size_t group, const Rule& rule) {
+  check_rule(group, rule);
+  adopt_rule(group, groups_[group].spare = rule);
+}
+
+void Registry::adopt_rule(std::size_t group, Rule& rule) {
+  Group& target = groups_[group];
+  std::swap(target.rule, rule);
+  const RuleDefinition& definition = definition_of(rule);
+  for (const std::size_t id : target.members) {
+    rebuild(id);
+    const Extents extent = extent_of(params_[id].binding.weights);
+    if (volume(extent) > 0 && definition.scratch(rule, {extent, extent}) !=
+                                  definition.scratch(target.rule, {extent, extent})) {
+      needs_.reset();
     }
   }
-  if (sharding) sharding->check_rule(group, rule);
+  if (sharding_) sharding_->agreement().group_changed(group);
 }
 
-void Registry::adopt_rule(GroupId group, Rule& rule) {
-  Group& target = groups[index_of(group)];
-  std::swap(target.rule, rule);
-  target.plan = Plan(target.rule);
-  for (std::size_t index = 0; index < params.size(); ++index) {
-    if (params[index].group == group) rebuild_job(index);
+void Registry::set_grad(std::size_t param, const Gradient& gradient) {
+  Parameter& entry = params_[param];
+  rebind(param, {entry.binding.weights, gradient.view, entry.binding.output});
+  entry.gradient_is_writable = gradient.writable;
+}
+
+void Registry::set_output(std::size_t param, const View& output) {
+  const Binding& old = params_[param].binding;
+  rebind(param, {old.weights, old.gradient, output});
+  if (sharding_) sharding_->agreement().param_changed(param);
+}
+
+void Registry::set_weights(std::size_t param, const View& weights) {
+  View& old = params_[param].binding.weights;
+  const Subject subject = {"weights", params_[param].name};
+  check_writable(weights, subject);
+  if (!same_shape(weights, old) || weights.dtype != old.dtype) {
+    fail(subject, ": the new view is ", name_of(weights.dtype), shape_text(weights),
+         ", but must stay ", name_of(old.dtype), shape_text(old));
   }
-  needs.reset();
+  if (same_view(weights, old)) return;
+  old = weights;
+  memory_map_.move_weights(param);
+  rebuild(param);
 }
 
-void Registry::check_whole() const {
-  if (damaged_count > 0)
-    fail_as(ErrorCode::io,
-            "a file failed while it was being loaded, and the state is incomplete; load again");
+void Registry::set_step_count(std::size_t param, std::int64_t steps) {
+  bound_[param].step = steps;
+  if (sharding_) sharding_->agreement().param_changed(param);
 }
 
 void Registry::rebind(std::size_t param, const Binding& binding) {
-  check_binding(binding, params[param].state, params[param].name);
-  params[param].binding = binding;
-  rebuild_job(param);
+  Parameter& entry = params_[param];
+  check_binding(binding, entry.state, entry.name);
+  if (same_view(binding.gradient, entry.binding.gradient) &&
+      same_view(binding.output, entry.binding.output))
+    return;
+  entry.binding = binding;
+  memory_map_.rebind(param);
+  rebuild(param);
 }
 
-void Registry::rebuild_job(std::size_t param) {
-  const Parameter& source = params[param];
-  Job job(group_of(source).plan, source.binding, source.state);
-  job.continue_from(jobs[param]);
-  jobs[param] = job;
-}
-
-ScratchNeeds Registry::count_needs() const {
-  ScratchNeeds result;
-  for (const Parameter& param : params) {
-    result.add(group_of(param).plan.method, param.binding.weights);
-  }
-  for (const Shard& shard : sharding ? sharding->shards() : std::vector<Shard>()) {
-    if (shard.rank != sharding->collective().rank()) continue;
-    const Parameter& param = params[shard.param];
-    result.add(group_of(param).plan.method, shard.of(param.binding.weights), &shard);
-  }
-  return result;
-}
-
-// Not when weights are rebound, but at the next step: until all have moved, one parameter's new
-// memory may well be another's old.
-void Registry::check_claims() {
-  if (!weights_moved) return;
-  for (Claim& claim : claims) {
-    const Parameter& param = params[claim.param];
-    check_binding(param.binding, param.state, param.name);
-    claim.range = address_range(param.binding.weights);
-  }
-  std::ranges::sort(claims, {}, [](const Claim& claim) { return claim.range.begin; });
-  for (auto low = claims.begin(); low != claims.end(); ++low) {
-    for (auto high = low + 1; high != claims.end() && high->range.begin < low->range.end; ++high) {
-      const Parameter& a = params[std::max(low->param, high->param)];
-      const Parameter& b = params[std::min(low->param, high->param)];
-      if (overlaps(a.binding.weights, b.binding.weights)) fail_shared(a.name, b.name);
-    }
-  }
-  weights_moved = false;
+void Registry::rebuild(std::size_t param) {
+  const Parameter& entry = params_[param];
+  const Group& owner = groups_[entry.group];
+  BoundParam fresh(owner.rule, owner.precision, entry.binding, entry.state);
+  fresh.continue_from(bound_[param]);
+  bound_[param] = fresh;
 }
 
 }  // namespace spanstep::internal

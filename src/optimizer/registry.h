@@ -6,21 +6,18 @@
 #include <string>
 #include <vector>
 
-#include "exec/overlap.h"
+#include "optimizer/memory_map.h"
 #include "shard/sharding.h"
-#include "spanstep/optimizer.h"
 
 namespace spanstep::internal {
 
-struct Group {
-  Group(Rule options, const Precision& storage)
-      : rule(std::move(options)), spare(rule), precision(storage), plan(rule) {}
-  Group(const Group&) = delete;
+class Source;
 
+struct Group {
   Rule rule;
   Rule spare;  ///< Takes a new rule first, so that one with a list needs no allocation.
   Precision precision;
-  Plan plan;
+  std::vector<std::size_t> members = {};
 };
 
 /// The sums of squares behind `ParamStats`.
@@ -38,80 +35,113 @@ struct StatSums {
 
 struct Parameter {
   std::string name;
-  GroupId group = {};
+  std::size_t group = 0;
   Binding binding;
   bool gradient_is_writable = false;
   State state;
-  Buffer memory;  ///< Empty if the state is the host's, or sharded.
-  StatSums sums = {};
+  Buffer memory = {};  ///< Empty if the state is the host's, or sharded.
   std::optional<ParamStats> stats = {};
   bool damaged = false;  ///< By a load whose file failed between its two readings.
 };
 
-/// A parameter's weights, for finding those that share memory.
-struct Claim {
-  AddressRange range;
-  std::size_t param = 0;
-};
+class Registry final : public Catalog {
+ public:
+  // The catalog.
+  [[nodiscard]] const OptimizerOptions& options() const override { return options_; }
+  [[nodiscard]] Isa isa() const override { return isa_; }
+  [[nodiscard]] std::size_t group_count() const override { return groups_.size(); }
+  [[nodiscard]] GroupInfo group(std::size_t id) const override {
+    return {groups_[id].rule, groups_[id].precision};
+  }
+  void check_rule(std::size_t group, const Rule& rule) const override;
+  [[nodiscard]] std::size_t param_count() const override { return params_.size(); }
+  [[nodiscard]] ParamInfo param(std::size_t id) const override;
+  [[nodiscard]] std::optional<std::size_t> find(std::string_view name) const override;
+  [[nodiscard]] std::optional<StatePart> state_part(std::size_t param,
+                                                    std::size_t number) const override;
+  void share(std::span<std::byte> bytes, int owner) const override;
 
-struct Registry {
-  void configure(const OptimizerOptions& wanted);
-
+  /// These two throw for an id that is not there.
   [[nodiscard]] std::size_t index_of(GroupId group) const;
   [[nodiscard]] std::size_t index_of(ParamId param) const;
-  [[nodiscard]] const Group& group_of(const Parameter& param) const {
-    return groups[static_cast<std::size_t>(param.group)];
+
+  /// Null for an ordinary optimizer.
+  [[nodiscard]] Sharding* sharding() const { return sharding_.get(); }
+  [[nodiscard]] const StepReport& last_report() const { return report_; }
+  [[nodiscard]] const std::optional<ParamStats>& stats(std::size_t param) const {
+    return params_[param].stats;
   }
 
-  ParamId add(GroupId group, std::string_view name, const View& weights, const Gradient& gradient,
-              const State* host_state);
-  /// Throws unless the group and its parameters can take the rule.
-  void check_rule(GroupId group, const Rule& rule) const;
-  /// Exchanges the group's rule with `rule`, which cannot fail.
-  void adopt_rule(GroupId group, Rule& rule);
-  void check_whole() const;
-  /// If weights have moved, throws unless they are still apart from each other.
-  void check_claims();
-  void rebind(std::size_t param, const Binding& binding);
-  void rebuild_job(std::size_t param);
-  [[nodiscard]] ScratchNeeds count_needs() const;
+  // Changes, in registry.cpp.
+  void shard_over(std::unique_ptr<Transport> transport);
+  void set_options(const OptimizerOptions& options);
+  /// All or none. Returns the id of the first.
+  std::size_t add_groups(std::span<const Rule> rules, const Precision& precision);
+  std::size_t add(std::size_t group, std::string_view name, const View& weights,
+                  const Gradient& gradient, const State* host_state);
+  void set_rule(std::size_t group, const Rule& rule);
+  void set_grad(std::size_t param, const Gradient& gradient);
+  void set_weights(std::size_t param, const View& weights);
+  void set_output(std::size_t param, const View& output);
+  void set_step_count(std::size_t param, std::int64_t steps);
 
-  /// Does all that can fail before a pass over the parameters.
-  void reserve_scratch();
-  [[nodiscard]] Crew assemble(const StepOptions& step) const;
-
-  StepReport check_gradients(double grad_scale);
+  // Passes over the parameters, in registry_step.cpp.
+  [[nodiscard]] std::size_t scratch_bytes() const;
+  void set_scratch(std::span<std::byte> memory);
   /// Of one parameter, or of all.
   StepReport step(std::optional<ParamId> only, StepOptions step);
+  StepReport check_gradients(double grad_scale);
+  void zero_grad();
 
-  OptimizerOptions options;
-  Threads team{1, nullptr};
-  Isa isa = Isa::baseline;
-
-  // Deques, because jobs, reports and `ids` point into their elements.
-  std::deque<Group> groups;
-  std::deque<Parameter> params;
-  std::vector<Job> jobs;
-  std::map<std::string_view, ParamId> ids;
-
-  std::vector<Claim> claims;
-  bool weights_moved = false;
-  std::int64_t damaged_count = 0;
-
-  std::optional<ScratchNeeds> needs;
-  Buffer own_scratch;
-  std::span<std::byte> host_scratch;
-  StepReport report;
-
-  std::unique_ptr<Sharding> sharding;  ///< Null for an ordinary optimizer.
+  // Checkpoints, in registry_files.cpp.
+  [[nodiscard]] std::size_t checkpoint_bytes() const;
+  void save(const std::filesystem::path& path) const;
+  void save(std::span<std::byte> memory) const;
+  LoadReport load(const std::filesystem::path& path, const LoadOptions& options);
+  LoadReport load(std::span<const std::byte> memory, const LoadOptions& options);
 
  private:
-  /// Runs the checks of a call that is collective if the optimizer is sharded.
+  /// Exchanges the group's rule with `rule`, which cannot fail.
+  void adopt_rule(std::size_t group, Rule& rule);
+  void rebind(std::size_t param, const Binding& binding);
+  void rebuild(std::size_t param);
+
+  [[nodiscard]] ScratchNeeds scratch_needs() const;
+  void reserve_scratch();
+  [[nodiscard]] StepContext context_for(const StepOptions& step) const;
+  /// Does all that can fail before a call that is collective if the optimizer is sharded.
   template <class MakeCall, class Checks>
   void begin(MakeCall make_call, Checks checks);
-  StepReport inspect(const Crew& crew, std::span<Job> work, bool guards);
-  void record_stats(const Crew& crew, std::span<const Job> chosen, std::span<const Job> work,
-                    double grad_scale);
+  StepReport inspect(const StepContext& context, std::span<BoundParam> work, bool guards);
+  [[nodiscard]] bool has_stepped(const BoundParam& param) const;
+  void record_stats(const StepContext& context, std::span<const BoundParam> chosen,
+                    std::span<const BoundParam> work, double grad_scale);
+
+  void check_undamaged() const;
+  template <class Open>
+  void save_to(bool wants_copy, Open open) const;
+  template <class Origin>
+  LoadReport load_from(const Origin& origin, LoadOptions options);
+  LoadReport load(const Source& source, const LoadOptions& options);
+
+  OptimizerOptions options_;
+  Threads threads_{1, nullptr};
+  Isa isa_ = Isa::baseline;
+
+  // Deques, because bound parameters, reports and `ids_` point into their elements.
+  std::deque<Group> groups_;
+  std::deque<Parameter> params_;
+  std::vector<BoundParam> bound_;
+  std::vector<StatSums> sums_;
+  std::map<std::string_view, std::size_t> ids_;
+  MemoryMap memory_map_{*this};
+  std::int64_t damaged_count_ = 0;
+
+  std::optional<ScratchNeeds> needs_ = ScratchNeeds();  ///< Empty if they must be counted anew.
+  Buffer own_scratch_;
+  std::span<std::byte> host_scratch_;
+  StepReport report_;
+  std::unique_ptr<Sharding> sharding_;
 };
 
 }  // namespace spanstep::internal

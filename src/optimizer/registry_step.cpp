@@ -1,23 +1,51 @@
 // The registry's passes over its parameters.
+
+#include <cmath>
+
 #include "engine/options.h"
 #include "engine/step.h"
 #include "optimizer/registry.h"
 
 namespace spanstep::internal {
 
+ScratchNeeds Registry::scratch_needs() const {
+  if (needs_) return *needs_;
+  ScratchNeeds result;
+  for (const Parameter& entry : params_)
+    result.add(groups_[entry.group].rule, entry.binding.weights);
+  for (const Shard& shard : sharding_ ? sharding_->shards() : std::vector<Shard>()) {
+    if (shard.rank != sharding_->collective().rank()) continue;
+    const Parameter& entry = params_[shard.param];
+    result.add(groups_[entry.group].rule, shard.of(entry.binding.weights), &shard);
+  }
+  return result;
+}
+
+std::size_t Registry::scratch_bytes() const { return scratch_needs().bytes(threads_.workers()); }
+
+void Registry::set_scratch(std::span<std::byte> memory) {
+  if (!memory.empty()) {
+    static_cast<void>(scratch_needs().carve(memory, threads_.workers()));
+    own_scratch_ = {};
+  }
+  host_scratch_ = memory;
+  memory_map_.set_scratch(memory);
+}
+
 void Registry::reserve_scratch() {
-  if (!needs) needs = count_needs();
-  if (host_scratch.empty()) {
-    own_scratch.reserve(needs->bytes(team.workers()), {"scratch"});
+  if (!needs_) needs_ = scratch_needs();
+  if (host_scratch_.empty()) {
+    own_scratch_.reserve(needs_->bytes(threads_.workers()), {"scratch"});
   } else {
-    static_cast<void>(needs->carve(host_scratch, team.workers()));
+    static_cast<void>(needs_->carve(host_scratch_, threads_.workers()));
   }
 }
 
-Crew Registry::assemble(const StepOptions& step) const {
-  return {team,
-          {Kernels(isa), step.lr_scale, step.grad_scale, options.seed},
-          needs->carve(host_scratch.empty() ? own_scratch.span() : host_scratch, team.workers())};
+StepContext Registry::context_for(const StepOptions& step) const {
+  return {threads_,
+          {isa_, step.lr_scale, step.grad_scale, options_.seed},
+          needs_->carve(host_scratch_.empty() ? own_scratch_.span() : host_scratch_,
+                        threads_.workers())};
 }
 
 template <class MakeCall, class Checks>
@@ -26,19 +54,30 @@ void Registry::begin(MakeCall make_call, Checks checks) {
     checks();
     reserve_scratch();
   };
-  if (!sharding) return prepare();
-  sharding->agree(make_call(), prepare);
-  sharding->place_new_params();
+  if (!sharding_) return prepare();
+  sharding_->agree(make_call(), prepare);
+  sharding_->place_new_params();
 }
 
-StepReport Registry::inspect(const Crew& crew, std::span<Job> work, bool guards) {
-  measure_gradients(crew, work, true);
-  Verdict verdict = judge_gradients(work, crew.settings.grad_scale);
-  if (sharding) sharding->combine(verdict);
-  StepReport result = {.grad_norm = std::sqrt(verdict.squared_norm) * crew.settings.grad_scale};
-  if (guards && verdict.is_bad()) {
-    result.bad_param = ParamId(verdict.bad_param);
-    result.bad_param_name = params[verdict.bad_param].name;
+void Registry::zero_grad() {
+  for (const Parameter& entry : params_) {
+    if (entry.binding.gradient.rank > 0 && !entry.gradient_is_writable) {
+      fail("zero_grad: the ", Subject{"gradient", entry.name}, " was bound as const");
+    }
+  }
+  memory_map_.check_all();
+  reserve_scratch();
+  zero_gradients(context_for({}), bound_);
+}
+
+StepReport Registry::inspect(const StepContext& context, std::span<BoundParam> work, bool guards) {
+  measure_gradients(context, work, true);
+  GuardResult guard = judge_gradients(work, context.settings.grad_scale);
+  if (sharding_) sharding_->combine(std::span(&guard, 1));
+  StepReport result = {.grad_norm = std::sqrt(guard.squared_norm) * context.settings.grad_scale};
+  if (guards && guard.is_bad()) {
+    result.bad_param = ParamId(guard.bad_param);
+    result.bad_param_name = params_[guard.bad_param].name;
   }
   return result;
 }
@@ -49,38 +88,43 @@ StepReport Registry::check_gradients(double grad_scale) {
       [&] {
         return Call{"check_gradients", fields_of(step)};
       },
-      [&] { check("step", fields_of(bindable(step))); });
-  const Crew crew = assemble(step);
-  return inspect(crew, sharding ? sharding->average_gradients(crew, jobs) : jobs, true);
+      [&] { check("step", fields_of(step)); });
+  const StepContext context = context_for(step);
+  return inspect(context, sharding_ ? sharding_->average_gradients(context, bound_) : bound_, true);
 }
 
-void Registry::record_stats(const Crew& crew, std::span<const Job> chosen,
-                            std::span<const Job> work, double grad_scale) {
-  for (const Job& job : chosen) params[job.param].sums = {};
-  for (const Job& job : work) {
-    StatSums& sums = params[job.param].sums;
-    sums.gradient += job.squared_norm;
-    for (int worker = 0; worker < team.workers(); ++worker) {
-      const kernels::ChangeSums* part = crew.settings.changes.of(job, worker);
-      sums.add({0, part->change, part->weights});
+bool Registry::has_stepped(const BoundParam& param) const {
+  return sharding_ ? sharding_->steps(param.id) : !param.is_idle();
+}
+
+void Registry::record_stats(const StepContext& context, std::span<const BoundParam> chosen,
+                            std::span<const BoundParam> work, double grad_scale) {
+  if (chosen.empty()) return;
+  const std::span<StatSums> sums = std::span(sums_).subspan(chosen[0].id, chosen.size());
+  std::ranges::fill(sums, StatSums());
+  for (const BoundParam& part : work) {
+    sums_[part.id].gradient += part.squared_norm;
+    for (int worker = 0; worker < threads_.workers(); ++worker) {
+      const kernels::ChangeSums* own = context.settings.changes.of(part, worker);
+      sums_[part.id].add({0, own->change, own->weights});
     }
   }
-  if (sharding) sharding->combine_sums();
-  for (const Job& job : chosen) {
-    if (sharding ? !sharding->steps(job.param) : job.plan == nullptr) continue;
-    Parameter& param = params[job.param];
+  if (sharding_) sharding_->combine(sums);
+  for (const BoundParam& whole : chosen) {
+    if (!has_stepped(whole)) continue;
+    const StatSums& own = sums_[whole.id];
     // Rounded, because the last digits of the sums depend on which worker took which task.
-    const auto root = [change = param.sums.change](double divisor) {
-      return change == 0 ? 0 : static_cast<float>(std::sqrt(change / divisor));
+    const auto root = [&](double divisor) {
+      return own.change == 0 ? 0 : static_cast<float>(std::sqrt(own.change / divisor));
     };
-    param.stats = {std::sqrt(param.sums.gradient) * grad_scale,
-                   root(static_cast<double>(param.binding.weights.size())),
-                   root(param.sums.weights)};
+    Parameter& entry = params_[whole.id];
+    entry.stats = {std::sqrt(own.gradient) * grad_scale,
+                   root(static_cast<double>(entry.binding.weights.size())), root(own.weights)};
   }
 }
 
 StepReport Registry::step(std::optional<ParamId> only, StepOptions step) {
-  std::span<Job> chosen = jobs;
+  std::span<BoundParam> chosen = bound_;
   auto id = static_cast<std::int64_t>(only.value_or(ParamId(-1)));
   begin(
       [&] {
@@ -90,38 +134,47 @@ StepReport Registry::step(std::optional<ParamId> only, StepOptions step) {
       },
       [&] {
         if (only) chosen = chosen.subspan(index_of(*only), 1);
-        if (only && options.max_grad_norm) {
+        if (only && options_.max_grad_norm) {
           fail(
               "step_param cannot honor max_grad_norm, which needs every gradient; unset it, and "
               "clip through grad_scale");
         }
-        check("step", fields_of(bindable(step)));
-        check_whole();
-        check_claims();
+        check("step", fields_of(step));
+        check_undamaged();
+        if (only) return memory_map_.check(id);
+        memory_map_.check_all();
+        memory_map_.check_outputs(sharding_ != nullptr);
       });
-  Crew crew = assemble(step);
-  report = {};
-  const std::span<Job> work = sharding ? sharding->average_gradients(crew, chosen) : chosen;
-  if (options.check_finite || options.max_grad_norm) {
-    report = inspect(crew, work, options.check_finite);
-    if (report.bad_param) return report;
-  } else if (step.collect_stats || std::ranges::any_of(groups, [](const Group& g) {
-               return g.plan.method.memory.capacity > 0;
-             })) {
-    measure_gradients(crew, work, step.collect_stats);
+
+  StepContext context = context_for(step);
+  report_ = {};
+  const std::span<BoundParam> work =
+      sharding_ ? sharding_->average_gradients(context, chosen) : chosen;
+  if (options_.check_finite || options_.max_grad_norm) {
+    report_ = inspect(context, work, options_.check_finite);
+    if (report_.bad_param) return report_;
+  } else if (step.collect_stats || std::ranges::any_of(work, &BoundParam::needs_norm)) {
+    measure_gradients(context, work, step.collect_stats);
   }
-  if (options.max_grad_norm) {
-    crew.settings.grad_scale *= std::min(1.0, *options.max_grad_norm / (*report.grad_norm + 1e-6));
+  if (options_.max_grad_norm) {
+    context.settings.grad_scale *=
+        std::min(1.0, *options_.max_grad_norm / (*report_.grad_norm + 1e-6));
   }
   if (step.collect_stats) {
-    std::fill_n(crew.scratch.changes, team.workers() * work.size(), kernels::ChangeSums());
-    crew.settings.changes = {crew.scratch.changes, work.data(), work.size()};
+    std::fill_n(context.scratch.changes, threads_.workers() * work.size(), kernels::ChangeSums());
+    context.settings.changes = {context.scratch.changes, work.data(), work.size()};
   }
-  take_step(crew, work);
-  if (sharding) sharding->publish(crew);
-  if (step.collect_stats) record_stats(crew, chosen, work, step.grad_scale);
-  report.applied = true;
-  return report;
+
+  take_step(context, work);
+  if (sharding_) {
+    sharding_->publish(context);
+    for (const BoundParam& whole : chosen) {
+      if (has_stepped(whole)) set_step_count(whole.id, whole.step + 1);
+    }
+  }
+  if (step.collect_stats) record_stats(context, chosen, work, step.grad_scale);
+  report_.applied = true;
+  return report_;
 }
 
 }  // namespace spanstep::internal

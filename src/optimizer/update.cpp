@@ -29,7 +29,7 @@ ScratchNeeds needs_of(const Rule& rule, const ConstView& weights, const Shard* s
     check_shard(rule, weights, *shard, {});
   }
   ScratchNeeds needs;
-  needs.add(method_of(rule), weights, shard);
+  needs.add(rule, weights, shard);
   return needs;
 }
 
@@ -47,32 +47,31 @@ std::size_t scratch_bytes(const Rule& rule, const ConstView& weights,
 
 bool update(const Rule& rule, const View& weights, const ConstView& gradient, const State& state,
             std::span<std::byte> scratch, std::int64_t step, const UpdateOptions& options) {
-  const Threads team = threads_for(options);
+  const Threads threads = threads_for(options);
   const ScratchNeeds needs = needs_of(rule, weights, options.shard);
   if (step < 1) fail("update: step is ", step, ", but counts from 1");
   check_writable(weights, {"weights"});
   check_shape(gradient, {"gradient"});
   const Binding binding = {weights, gradient, options.output};
-  check_state(state, State(rule, weights, options.precision), weights, {});
+  check_state(state, rule, weights, options.precision, {});
   check_binding(binding, state, {});
   if (options.parts > 1 && options.check_finite && same_view(options.output, gradient)) {
     fail(
         "update: with parts, check_finite would read a gradient that other parts overwrite as "
         "their output; turn it off, or give the output its own memory");
   }
-  const Crew crew = {
-      team,
-      {Kernels(resolve(options.isa)), options.lr_scale, options.grad_scale, options.seed},
-      needs.carve(scratch, team.workers())};
+  const StepContext context = {
+      threads,
+      {resolve(options.isa), options.lr_scale, options.grad_scale, options.seed},
+      needs.carve(scratch, threads.workers())};
 
-  const Plan plan(rule);
-  Job job(plan, binding, state, options.shard);
-  job.step = step - 1;
-  const std::span jobs(&job, 1);
+  BoundParam param(rule, options.precision, binding, state, options.shard);
+  param.step = step - 1;
+  const std::span params(&param, 1);
   if (options.check_finite || options.part == 0)
-    measure_gradients(crew, jobs, options.check_finite);
-  if (options.check_finite && judge_gradients(jobs, options.grad_scale).is_bad()) return false;
-  take_step(crew, jobs, {options.part, options.parts});
+    measure_gradients(context, params, options.check_finite);
+  if (options.check_finite && judge_gradients(params, options.grad_scale).is_bad()) return false;
+  take_step(context, params, {options.part, options.parts});
   return true;
 }
 

@@ -1,11 +1,12 @@
 #include "shard/agreement.h"
 
 #include <bit>
+#include <utility>
 
 #include "base/names.h"
+#include "engine/definition.h"
 #include "engine/options.h"
 #include "exec/views.h"
-#include "optimizer/registry.h"
 
 namespace spanstep::internal {
 namespace {
@@ -67,11 +68,11 @@ void describe_fields(Sink& sink, const Fields& fields, const Owner&... owner) {
         *target ? is(**target) : is("off");
       } else if constexpr (std::is_same_v<Target, std::array<double, 2>*>) {
         is((*target)[0], ", ", (*target)[1]);
-      } else if constexpr (std::is_same_v<Target, NsCoefficients*>) {
-        if (target->list) {
-          for (const auto& [a, b, c] : *target->list) is("a list with ", a, ", ", b, ", ", c);
+      } else if constexpr (std::is_same_v<Target, PresetOrList>) {
+        if (*target.list) {
+          for (const auto& [a, b, c] : **target.list) is("a list with ", a, ", ", b, ", ", c);
         } else {
-          is(kNsPresetNames[static_cast<int>(target->preset)]);
+          is(target.preset.names[target.preset.get()]);
         }
       } else {
         is(*target);
@@ -83,29 +84,45 @@ void describe_fields(Sink& sink, const Fields& fields, const Owner&... owner) {
 
 /// Threads, instruction sets, layouts and gradients are each rank's own affair.
 template <class Sink>
-Sink describe(Registry& registry, const Call& call) {
-  Sink sink;
+Sink describe_call(Sink sink, const Catalog& catalog, const Call& call) {
   sink.state("spanstep is ", version());
   sink.state("the call is ", call.name);
   describe_fields(sink, call.arguments);
-  describe_fields(sink, shared_fields(registry.options));
-  for (std::size_t id = 0; id < registry.groups.size(); ++id) {
-    Group& group = registry.groups[id];
-    sink.state("group ", id, " is ", name_of(group.rule));
-    describe_fields(sink, fields_of(group.rule).append_all(fields_of(group.precision)), "group ",
-                    id, "'s ");
-  }
-  sink.state("there are no more groups");
-  for (std::size_t id = 0; id < registry.params.size(); ++id) {
-    const Parameter& param = registry.params[id];
-    sink.state("parameter ", id, " is \"", param.name, "\", ", param.binding.weights, " in group ",
-               registry.index_of(param.group), ", after step ", registry.jobs[id].step);
-    if (param.binding.output.rank > 0) {
-      sink.state("parameter ", id, " has an output, ", param.binding.output);
-    }
-  }
-  sink.state("there are no more parameters");
+  describe_fields(sink, shared_fields(bindable(catalog.options())));
   return sink;
+}
+
+template <class Sink>
+Sink describe_group(Sink sink, const Catalog& catalog, std::size_t id) {
+  const GroupInfo group = catalog.group(id);
+  sink.state("group ", id, " is ", name_of(group.rule));
+  describe_fields(sink,
+                  fields_of(bindable(group.rule)).append_all(fields_of(bindable(group.precision))),
+                  "group ", id, "'s ");
+  return sink;
+}
+
+template <class Sink>
+Sink describe_param(Sink sink, const Catalog& catalog, std::size_t id) {
+  const ParamInfo param = catalog.param(id);
+  sink.state("parameter ", id, " is \"", param.name, "\", ", param.binding.weights, " in group ",
+             param.group, ", after step ", param.step);
+  for (const StateTensor& tensor : param.state.tensors())
+    sink.state("parameter ", id, " has ", tensor.name);
+  if (param.binding.output.rank > 0)
+    sink.state("parameter ", id, " has an output, ", param.binding.output);
+  return sink;
+}
+
+std::string transcript_of(const Catalog& catalog, const Call& call) {
+  Transcript all = describe_call(Transcript(), catalog, call);
+  for (std::size_t id = 0; id < catalog.group_count(); ++id)
+    all = describe_group(std::move(all), catalog, id);
+  all.state("there are no more groups");
+  for (std::size_t id = 0; id < catalog.param_count(); ++id)
+    all = describe_param(std::move(all), catalog, id);
+  all.state("there are no more parameters");
+  return all.value;
 }
 
 /// The statement that holds position `at`.
@@ -115,11 +132,34 @@ const char* statement_at(const std::string& transcript, std::size_t at) {
 
 }  // namespace
 
-void check_agreement(Collective& collective, Registry& registry, const Call& call) {
+void Agreement::catch_up() {
+  while (groups_.size() < catalog_.group_count()) {
+    groups_.push_back(0);
+    group_changed(groups_.size() - 1);
+  }
+  while (params_.size() < catalog_.param_count()) {
+    params_.push_back(0);
+    param_changed(params_.size() - 1);
+  }
+}
+
+void Agreement::group_changed(std::size_t id) {
+  if (id >= groups_.size()) return;
+  sum_ -= std::exchange(groups_[id], describe_group(Digest(), catalog_, id).value);
+  sum_ += groups_[id];
+}
+
+void Agreement::param_changed(std::size_t id) {
+  if (id >= params_.size()) return;
+  sum_ -= std::exchange(params_[id], describe_param(Digest(), catalog_, id).value);
+  sum_ += params_[id];
+}
+
+void Agreement::check(Collective& collective, const Call& call) const {
   std::uint64_t first = 0;
   int dissenter = 0;
   collective.gather(
-      1, [&](std::size_t) { return describe<Digest>(registry, call).value; },
+      1, [&](std::size_t) { return describe_call(Digest{sum_}, catalog_, call).value; },
       [&](int from, std::size_t, std::uint64_t digest) {
         if (from == 0) first = digest;
         if (dissenter == 0 && digest != first) dissenter = from;
@@ -127,7 +167,7 @@ void check_agreement(Collective& collective, Registry& registry, const Call& cal
   if (dissenter == 0) return;
   std::string message;
   collective.run([&] {
-    const std::string own = describe<Transcript>(registry, call).value;
+    const std::string own = transcript_of(catalog_, call);
     const std::string a = collective.text_of(0, own);
     const std::string b = collective.text_of(dissenter, own);
     const std::size_t at = std::ranges::mismatch(a, b).in1 - a.begin();

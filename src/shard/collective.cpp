@@ -1,6 +1,7 @@
 #include "shard/collective.h"
 
 #include "base/fields.h"
+#include "engine/options.h"
 #include "shard/plan.h"
 
 namespace spanstep::internal {

@@ -11,8 +11,6 @@
 
 namespace spanstep::internal {
 
-inline constexpr std::int64_t kMaxMessageBytes = std::int64_t{1} << 30;
-
 /// A rank that fails within `run` reports that in place of its next `sync`, so the others meet the
 /// error there. Hence the one rule: nothing may throw between a `sync` and a later transfer.
 class Collective {

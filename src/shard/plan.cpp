@@ -4,10 +4,9 @@
 
 #include <numeric>
 
-#include "engine/job.h"
+#include "engine/definition.h"
 #include "exec/float_mode.h"
 #include "exec/views.h"
-#include "linalg/newton_schulz.h"
 
 namespace spanstep::internal {
 namespace {
@@ -27,12 +26,18 @@ struct Burden {
 };
 
 /// The smallest parts that the rule can step alone, given that each is one row-major run.
-Extents atom_of(const Method& method, const Extents& whole) {
-  if (method.memory.capacity > 0) return whole;
-  if (method.unit == Method::Unit::piece)
-    return {1, piece_of(method.iteration, whole)[1], whole[2]};
-  const bool cuts_rows = method.unit == Method::Unit::element && whole[2] > kRowPart;
-  return {1, 1, cuts_rows ? kLeastGrainValues : whole[2]};
+Extents atom_of(const Rule& rule, const Extents& whole) {
+  constexpr std::int64_t kLongRow = 16384;
+  const RuleDefinition& definition = definition_of(rule);
+  switch (definition.needs(rule).whole) {
+    case RuleNeeds::Whole::element:
+      return {1, 1, whole[2] > kLongRow ? kLeastGrainValues : whole[2]};
+    case RuleNeeds::Whole::part_of_matrix:
+      return {1, definition.unit_rows(rule, whole), whole[2]};
+    case RuleNeeds::Whole::parameter:
+      break;
+  }
+  return whole;
 }
 
 struct Item {
@@ -40,24 +45,18 @@ struct Item {
     const State state(spec.rule, spec.weights, spec.precision);
     check_fit(spec.rule, spec.weights, {});
     if (volume(whole) == 0) return;
-    const Method method = method_of(spec.rule);
-    atoms = Tiling(whole, atom_of(method, whole));
+    atoms = Tiling(whole, atom_of(spec.rule, whole));
     for (const auto& [name, view] : state.tensors()) {
       per_value.state += static_cast<double>(view.size() * size_of(view.dtype));
     }
     per_value.state /= static_cast<double>(volume(whole));
-    per_value.time = 1 + static_cast<double>(method.memory.capacity) / 4;
-    if (method.unit == Method::Unit::piece) {
-      const Extents piece = piece_of(method.iteration, whole);
-      per_value.time = static_cast<double>(iteration_cost(method.iteration, piece)) /
-                       static_cast<double>(volume(piece));
-    }
+    per_value.time = definition_of(spec.rule).cost(spec.rule, whole);
   }
 
   /// Also turns `per_value` into shares of the total.
   void choose_grain(const Burden& total, int ranks) {
     if (volume(whole) == 0) return;
-    per_value = {per_value.time / total.time, per_value.state / total.state};
+    per_value = {per_value.time / total.time, total.state > 0 ? per_value.state / total.state : 0};
     const double wanted = 1 / (kGrainsPerRank * ranks * std::max(per_value.time, per_value.state));
     const auto values = static_cast<std::int64_t>(std::min(wanted, 0x1p62));
     grain_atoms = std::clamp<std::int64_t>(
@@ -147,12 +146,11 @@ void check_shard(const Rule& rule, const ConstView& weights, const Shard& shard,
     fail(subject, ": its size is ", shape_text(shard.size), ", but the weights' shape is ",
          shape_text(weights));
   }
-  check_matrix_rule(rule, weights, name);
+  check_rank(rule, weights, name);
   check_fit(rule, whole, name);
-  const Method method = method_of(rule);
   if (volume(shard.size) == 0) return;
-  if (method.unit == Method::Unit::element && method.memory.capacity == 0) return;
-  const Extents atom = atom_of(method, shard.whole);
+  if (definition_of(rule).needs(rule).whole == RuleNeeds::Whole::element) return;
+  const Extents atom = atom_of(rule, shard.whole);
   for (int axis = 0; axis < 3; ++axis) {
     const std::int64_t end = shard.first[axis] + shard.size[axis];
     if (shard.first[axis] % atom[axis] != 0 || (end % atom[axis] != 0 && end < shard.whole[axis])) {

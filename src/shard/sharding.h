@@ -1,22 +1,23 @@
-// What a sharded optimizer has beside its registry. There the parameters are whole, and their state
+// What a sharded optimizer has beside its catalog. There the parameters are whole, and their state
 // is only described; here are the shards, and the state of this rank's.
 #pragma once
 
 #include <map>
 #include <memory>
+#include <utility>
 
 #include "engine/gradients.h"
 #include "shard/agreement.h"
-#include "shard/traffic.h"
-#include "spanstep/optimizer.h"
+#include "shard/transfer.h"
 
 namespace spanstep::internal {
 
 class Sharding {
  public:
-  Sharding(Registry& registry, std::unique_ptr<Transport> transport);
+  Sharding(const Catalog& catalog, std::unique_ptr<Transport> transport);
 
   [[nodiscard]] Collective& collective() { return collective_; }
+  [[nodiscard]] Agreement& agreement() { return agreement_; }
 
   /// Starts a collective call, or throws on all ranks: runs the rank's own checks, and compares the
   /// ranks.
@@ -24,13 +25,14 @@ class Sharding {
   void agree(const Call& call, Checks checks) {
     collective_.run([&] {
       checks();
-      reserve();
+      agreement_.catch_up();
+      transfer_.reserve(parts_.size(), longest_stream_, catalog_.options().bucket_bytes);
     });
-    check_agreement(collective_, registry_, call);
+    agreement_.check(collective_, call);
   }
 
   /// Rules that groups are about to take.
-  using NextRules = std::map<GroupId, Rule>;
+  using NextRules = std::map<std::size_t, Rule>;
 
   /// Gives new parameters their owners and their state, or throws on all ranks.
   void place_new_params(const NextRules& next = {});
@@ -38,55 +40,54 @@ class Sharding {
   /// With those that new parameters would get now.
   [[nodiscard]] std::vector<Shard> shards() const;
 
-  /// Throws if the rule needs whole what has been cut.
-  void check_rule(GroupId group, const Rule& rule) const;
+  /// Throws if the rule needs whole what has been cut of this parameter.
+  void check_rule(std::size_t param, const Rule& rule) const;
 
-  /// Of the parameters that `candidates` stand for, those step that have a gradient on any rank.
-  /// Returns this rank's jobs among them, bound to the averaged gradients.
-  std::span<Job> average_gradients(const Crew& crew, std::span<const Job> candidates);
+  /// `candidates` are one parameter or all; those step that have a gradient on any rank. Returns
+  /// this rank's shards among them, bound to the averaged gradients.
+  std::span<BoundParam> average_gradients(const StepContext& context,
+                                          std::span<const BoundParam> candidates);
+  /// For one of the last candidates.
   [[nodiscard]] bool steps(std::size_t param) const { return stepping_[param] != 0; }
 
-  /// Turns this rank's verdict into that of all.
-  void combine(Verdict& verdict);
-  /// The same for each parameter's `sums`.
-  void combine_sums();
-
-  /// Ends the step: all ranks get the results, and count it.
-  void publish(const Crew& crew);
-
-  /// Calls `visit(state, owner)` for the shards of a parameter in their order. Only the owner's
-  /// state has memory.
-  template <class Visit>
-  void for_each_state(std::size_t param, Visit visit) const {
-    auto part = std::ranges::lower_bound(parts_, static_cast<std::int64_t>(param), {},
-                                         [](const Part& p) { return p.shard.param; });
-    for (; part != parts_.end() && part->shard.param == static_cast<std::int64_t>(param); ++part) {
-      visit(part->state, part->shard.rank);
-    }
+  /// Turns each of this rank's values into the sum, by `add`, of all ranks'.
+  template <class Value>
+  void combine(std::span<Value> values) {
+    collective_.gather(
+        values.size(), [&](std::size_t i) { return std::exchange(values[i], {}); },
+        [&](int, std::size_t i, const Value& theirs) { values[i].add(theirs); });
   }
 
+  /// Ends the step: all ranks get the results.
+  void publish(const StepContext& context);
+
+  [[nodiscard]] std::optional<StatePart> state_part(std::size_t param, std::size_t number) const;
+
  private:
-  struct Part {
+  struct Placed {
     Shard shard;
     State state;
     Buffer memory = {};
   };
 
+  [[nodiscard]] std::span<const Placed> parts_of(std::size_t param) const;
   [[nodiscard]] std::vector<Shard> placed_shards() const;
   [[nodiscard]] std::vector<Shard> new_shards(const NextRules& next) const;
-  void reserve();
 
-  Registry& registry_;
+  const Catalog& catalog_;
   std::unique_ptr<Transport> transport_;
   Collective collective_;
-  Traffic traffic_;
-
-  std::vector<Part> parts_;
-  std::vector<std::size_t> by_rank_;
+  Agreement agreement_;
+  ShardTransfer transfer_;
+  std::vector<Placed> parts_;  ///< By parameter, and within one by rank.
+  std::vector<const Placed*> by_rank_;
   std::int64_t longest_stream_ = 0;
+
+  // Of the step under way.
   std::vector<std::uint8_t> stepping_;  ///< For each parameter that has been placed.
+  std::vector<const Placed*> active_;   ///< By rank.
   Buffer averages_;
-  std::vector<Job> jobs_;
+  std::vector<BoundParam> own_;
 };
 
 }  // namespace spanstep::internal

@@ -2,7 +2,7 @@
 // tails, master weights and stochastic rounding.
 #pragma once
 
-#include "rules/rule_kernels.h"
+#include "simd/block.h"
 #include "simd/convert.h"
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA {
@@ -13,10 +13,10 @@ enum class Types { plain, lean, mixed };
 
 SPANSTEP_INLINE Types types_of(const Block& block) {
   if (block.weights.dtype != DType::f32 || block.target.dtype != DType::f32 ||
-      block.gradient.dtype != block.first.dtype || block.changes != nullptr) {
+      block.gradient.dtype != block.moment_type || block.changes != nullptr) {
     return Types::mixed;
   }
-  return block.first.dtype == DType::f32 ? Types::plain : Types::lean;
+  return block.moment_type == DType::f32 ? Types::plain : Types::lean;
 }
 
 /// One operand's place in a line.
@@ -33,18 +33,22 @@ struct Run {
 
 /// One line of a block. A local object, so that stores cannot alias it and it stays in registers.
 struct Line {
-  SPANSTEP_INLINE Line(const Block& block, const Coefficients& scalars, std::int64_t line)
+  SPANSTEP_INLINE Line(const Block& block, std::int64_t line)
       : gradient(block.gradient, line),
-        first(block.first, line),
-        second(block.second, line),
         weights(block.weights, line),
         target(block.target, line),
-        master(block.master, line),
         work(block.work, line),
+        state{block.state[0], block.state[1], block.state[2],
+              block.state[3], block.state[4], block.state[5]},
+        master(block.master),
+        state_stride(block.state_stride),
+        state_start(line * state_stride),
+        moment_type(block.moment_type),
         changes(block.changes),
-        c(scalars),
-        weight_factor(block.writes_change ? scalars.weight_loss : scalars.weight_keep),
-        weight_share(block.writes_change ? 0 : 1),
+        grad_scale(block.scalars->grad_scale),
+        descent(block.scalars->descent),
+        weight_factor(block.writes_change ? descent.loss : descent.keep),
+        weight_share(block.writes_change ? 0.0 : 1.0),
         noise_step(block.noise.step * kGolden),
         noise_stride(block.noise.stride * kGolden),
         noise_start(block.noise.index * kGolden + static_cast<std::uint32_t>(line) * noise_stride +
@@ -52,28 +56,29 @@ struct Line {
 
   SPANSTEP_INLINE void advance(std::int64_t lines) {
     gradient.start += lines * gradient.pitch;
-    first.start += lines * first.pitch;
-    second.start += lines * second.pitch;
     weights.start += lines * weights.pitch;
     target.start += lines * target.pitch;
-    master.start += lines * master.pitch;
     work.start += lines * work.pitch;
+    state_start += lines * state_stride;
     noise_start += static_cast<std::uint32_t>(lines) * noise_stride;
   }
 
   static constexpr std::uint32_t kGolden = 0x9E3779B9;
 
   Run gradient;
-  Run first;
-  Run second;
   Run weights;
   Run target;
-  Run master;
   Run work;
+  void* state[kMaxState];
+  void* master;
+  std::int64_t state_stride;
+  std::int64_t state_start;  ///< Elements from each state tensor's pointer to this line.
+  DType moment_type;
   ChangeSums* changes;
-  Coefficients c;
-  float weight_factor;
-  float weight_share;  ///< The factor without decay.
+  Scalar grad_scale;
+  Descent descent;
+  Scalar weight_factor;
+  Scalar weight_share;  ///< The factor without decay.
   std::uint32_t noise_step;
   std::uint32_t noise_stride;
   std::uint32_t noise_start;
@@ -94,39 +99,60 @@ template <Types kTypes, bool kTail>
 class Cursor {
  public:
   SPANSTEP_INLINE Cursor(const Line& line, std::int64_t at, std::int64_t count, VU phases)
-      : c(line.c), index(at), line_(line), count_(count), phases_(phases) {}
+      : descent(line.descent), index(at), line_(line), count_(count), phases_(phases) {}
 
-  [[nodiscard]] SPANSTEP_INLINE V gradient() const {
-    return hn::Mul(read(line_.gradient.start, gradient_type()), splat(c.grad_scale));
+  [[nodiscard]] SPANSTEP_INLINE static V splat(const Scalar& x) { return hn::Set(kF, x.single); }
+
+  /// keep * x + take * y
+  [[nodiscard]] SPANSTEP_INLINE static V average(V x, V y, const Average& weights) {
+    return hn::MulAdd(x, splat(weights.keep), hn::Mul(y, splat(weights.take)));
   }
-  [[nodiscard]] SPANSTEP_INLINE V first() const { return read(line_.first.start, state_type()); }
-  [[nodiscard]] SPANSTEP_INLINE V second() const { return read(line_.second.start, state_type()); }
-  [[nodiscard]] SPANSTEP_INLINE V work() const { return read(line_.work.start, DType::f32); }
+
+  /// Scaled, and so clipped.
+  [[nodiscard]] SPANSTEP_INLINE V gradient() const {
+    return hn::Mul(read(line_.gradient.start, gradient_type()), splat(line_.grad_scale));
+  }
 
   [[nodiscard]] SPANSTEP_INLINE V weights() const {
     const V stored = read(line_.weights.start, type(line_.weights.dtype));
     if (!has_master()) return stored;
     // A master that does not round to the weight is new, or the host has overwritten the weight.
-    const V master = read(line_.master.start, DType::f32);
+    const V master = read(in_state(line_.master, DType::f32), DType::f32);
     return hn::IfThenElse(hn::Eq(round_to(line_.weights.dtype, master), stored), master, stored);
   }
 
-  SPANSTEP_INLINE void set_first(V m) const {
-    if (state_type() == DType::f32) return write(line_.first.start, DType::f32, m);
-    write_state(line_.first.start, m, hn::ShiftRight<16>(noise(0)));
+  /// State tensor `k`, which is stored as the group's `state_dtype` says.
+  [[nodiscard]] SPANSTEP_INLINE V moment(int k) const {
+    return read(state(k, moment_type()), moment_type());
   }
 
-  SPANSTEP_INLINE void set_moments(V m, V v) const {
-    if (state_type() == DType::f32) {
-      write(line_.first.start, DType::f32, m);
-      write(line_.second.start, DType::f32, v);
-    } else {
-      const VU bits = noise(0);
-      write_state(line_.first.start, m, hn::ShiftRight<16>(bits));
-      write_state(line_.second.start, v, hn::And(bits, word(0xFFFF)));
-    }
+  SPANSTEP_INLINE void set_moment(int k, V x) const {
+    void* start = state(k, moment_type());
+    if (moment_type() != DType::bf16) return write(start, moment_type(), x);
+    // Two tensors share a draw. Unlike the weights, they need not keep every kind of NaN.
+    const VU bits = noise(k / 2 * 0x3C6EF372U);
+    const VU sum =
+        hn::Add(bits_of(x), k % 2 == 0 ? hn::ShiftRight<16>(bits) : hn::And(bits, word(0xFFFF)));
+    if (!kTail) return store_bf16(sum, static_cast<std::uint16_t*>(start) + index);
+    write(start, DType::bf16, from_bits(hn::And(sum, word(0xFFFF0000))));
   }
 
+  /// Takes state tensor `k` one step toward `x`, and returns it.
+  SPANSTEP_INLINE V advance(int k, V x, const Average& weights) const {
+    const V next = average(moment(k), x, weights);
+    set_moment(k, next);
+    return next;
+  }
+
+  /// The type of `Storage::precise` tensors, and of arithmetic.
+  [[nodiscard]] SPANSTEP_INLINE static DType precise_type() { return DType::f32; }
+
+  /// This line of state tensor `k`, for `read` and `write`.
+  [[nodiscard]] SPANSTEP_INLINE char* state(int k, DType dtype) const {
+    return in_state(line_.state[k], dtype);
+  }
+
+  [[nodiscard]] SPANSTEP_INLINE V work() const { return read(line_.work.start, DType::f32); }
   SPANSTEP_INLINE void set_work(V x) const { write(line_.work.start, DType::f32, x); }
 
   /// The decayed weights, or only their decay if the change is what is written.
@@ -147,7 +173,7 @@ class Cursor {
     if (dtype == DType::f32) {
       write(line_.target.start, DType::f32, result);
     } else if (has_master()) {
-      write(line_.master.start, DType::f32, result);
+      write(in_state(line_.master, DType::f32), DType::f32, result);
       write(line_.target.start, dtype, result);
     } else {
       write(line_.target.start, dtype,
@@ -155,10 +181,11 @@ class Cursor {
     }
   }
 
-  /// w <- weight_keep * w + step * u
-  SPANSTEP_INLINE void apply(V u) const {
-    set_result(hn::MulAdd(u, splat(c.step), decayed(weights())));
+  /// The standard step along the direction `u`, from the weights `w`.
+  SPANSTEP_INLINE void apply(V u, V w) const {
+    set_result(hn::MulAdd(u, splat(descent.step), decayed(w)));
   }
+  SPANSTEP_INLINE void apply(V u) const { apply(u, weights()); }
 
   /// Zeroes the lanes past the tail.
   [[nodiscard]] SPANSTEP_INLINE V live(V x) const { return kTail ? first_lanes(x, count_) : x; }
@@ -174,8 +201,8 @@ class Cursor {
     kTail ? store_first(dtype, x, to, count_) : store_as(dtype, x, to);
   }
 
-  [[nodiscard]] SPANSTEP_INLINE DType state_type() const {
-    return type(line_.first.dtype, DType::bf16) == DType::f32 ? DType::f32 : DType::bf16;
+  [[nodiscard]] SPANSTEP_INLINE DType moment_type() const {
+    return type(line_.moment_type, DType::bf16) == DType::f32 ? DType::f32 : DType::bf16;
   }
 
   /// The same place in another line.
@@ -183,31 +210,26 @@ class Cursor {
     return {other, index, count_, phases_};
   }
 
-  /// These two ask the cache for the same place some lines further on.
-  SPANSTEP_INLINE void expect_inputs(std::int64_t lines, bool second_moment) const {
-    expect(line_.gradient, gradient_type(), lines);
-    expect(line_.first, state_type(), lines);
-    if (second_moment) expect(line_.second, state_type(), lines);
+  /// These two ask the cache for the same place some lines further on, with so many moments.
+  SPANSTEP_INLINE void expect_inputs(std::int64_t lines, int moments) const {
+    expect(line_.gradient.start + lines * line_.gradient.pitch, gradient_type());
+    expect_moments(moments, lines * line_.state_stride * size_of(moment_type()));
   }
-  SPANSTEP_INLINE void expect_weights(std::int64_t lines, bool first_moment) const {
-    expect(line_.weights, type(line_.weights.dtype), lines);
-    if (first_moment) expect(line_.first, state_type(), lines);
+  SPANSTEP_INLINE void expect_weights(std::int64_t lines, int moments) const {
+    expect(line_.weights.start + lines * line_.weights.pitch, type(line_.weights.dtype));
+    expect_moments(moments, lines * line_.state_stride * size_of(moment_type()));
   }
 
   /// Asks the cache for the operands further along the line. The CPU's own prefetcher starts anew
   /// on every page of every stream.
-  SPANSTEP_INLINE void expect_more(bool second_moment) const {
+  SPANSTEP_INLINE void expect_more(int moments) const {
     constexpr std::int64_t kBytesAhead = 512;
-    const auto ahead = [&](const Run& run, DType dtype) SPANSTEP_LAMBDA {
-      prefetch(run.start + index * size_of(dtype) + kBytesAhead);
-    };
-    ahead(line_.gradient, gradient_type());
-    ahead(line_.weights, type(line_.weights.dtype));
-    ahead(line_.first, state_type());
-    if (second_moment) ahead(line_.second, state_type());
+    expect(line_.gradient.start + kBytesAhead, gradient_type());
+    expect(line_.weights.start + kBytesAhead, type(line_.weights.dtype));
+    expect_moments(moments, kBytesAhead);
   }
 
-  const Coefficients& c;
+  const Descent& descent;
   const std::int64_t index;
 
  private:
@@ -219,11 +241,20 @@ class Cursor {
     return type(line_.gradient.dtype, DType::bf16);
   }
   [[nodiscard]] SPANSTEP_INLINE bool has_master() const {
-    return kTypes == Types::mixed && line_.master.start != nullptr;
+    return kTypes == Types::mixed && line_.master != nullptr;
   }
 
-  SPANSTEP_INLINE void expect(const Run& run, DType dtype, std::int64_t lines) const {
-    prefetch(run.start + lines * run.pitch + index * size_of(dtype));
+  [[nodiscard]] SPANSTEP_INLINE char* in_state(void* tensor, DType dtype) const {
+    return static_cast<char*>(tensor) + line_.state_start * size_of(dtype);
+  }
+
+  SPANSTEP_INLINE void expect(const char* start, DType dtype) const {
+    prefetch(start + index * size_of(dtype));
+  }
+
+  SPANSTEP_INLINE void expect_moments(int count, std::int64_t bytes) const {
+#pragma GCC unroll 6
+    for (int k = 0; k < count; ++k) expect(state(k, moment_type()) + bytes, moment_type());
   }
 
   /// 32 random bits a lane. The step's key makes each lane uniform, and independent of all other
@@ -231,13 +262,6 @@ class Cursor {
   [[nodiscard]] SPANSTEP_INLINE VU noise(std::uint32_t stream) const {
     const VU x = hn::Add(phases_, word(line_.noise_start + stream));
     return hn::Mul(hn::Xor(x, hn::ShiftRight<15>(x)), word(0x85EBCA6B));
-  }
-
-  /// Rounds to bf16 stochastically. Unlike the weights, state need not keep every kind of NaN.
-  SPANSTEP_INLINE void write_state(char* start, V x, VU bits) const {
-    const VU sum = hn::Add(bits_of(x), bits);
-    if (!kTail) return store_bf16(sum, start + index * size_of(DType::bf16));
-    write(start, DType::bf16, from_bits(hn::And(sum, word(0xFFFF0000))));
   }
 
   const Line& line_;
@@ -272,42 +296,26 @@ SPANSTEP_INLINE void walk(Types types, const Line& line, std::int64_t first, std
     body(Cursor<Types::mixed, true>(line, whole, end - whole, phases_at(whole)));
 }
 
+/// The same for every line of a block.
 template <class Body>
-SPANSTEP_INLINE void walk(const Block& block, const Coefficients& c, Body body) {
+SPANSTEP_INLINE void walk(const Block& block, Body body) {
   const Types types = types_of(block);
   const std::int64_t length = block.length;
-  Line line(block, c, 0);
+  Line line(block, 0);
   for (std::int64_t left = block.lines; left > 0; --left, line.advance(1))
     walk(types, line, 0, length, body);
 }
 
-SPANSTEP_INLINE V average(V x, V y, Average weights) {
-  return hn::MulAdd(x, splat(weights.keep), hn::Mul(y, splat(weights.take)));
-}
-
 /// a / b, but 0 where b is 0: with eps 0, an element that has seen no gradient stays put.
-SPANSTEP_INLINE V ratio(V a, V b) {
-  return hn::IfThenZeroElse(hn::Eq(b, hn::Zero(kF)), hn::Div(a, b));
+template <class Vector>
+SPANSTEP_INLINE Vector ratio(Vector a, Vector b) {
+  return hn::IfThenZeroElse(hn::Eq(b, hn::Zero(hn::DFromV<Vector>())), hn::Div(a, b));
 }
 
-struct Moments {
-  V first;
-  V second;
-};
-
-/// Adam's two averages, taken one step further.
-template <class At>
-SPANSTEP_INLINE Moments advance_moments(const At& at, V g) {
-  const Moments next = {average(at.first(), g, at.c.first),
-                        average(at.second(), hn::Mul(g, g), at.c.second)};
-  at.set_moments(next.first, next.second);
-  return next;
-}
-
-/// m / (sqrt(v) + eps)
-template <class At>
-SPANSTEP_INLINE V adam_direction(const At& at, V m, V v) {
-  return ratio(m, hn::Add(hn::Sqrt(v), splat(at.c.eps)));
+/// x / (sqrt(squares) + eps)
+template <class At, class Vector>
+SPANSTEP_INLINE Vector over_root(const At& at, Vector x, Vector squares, const Scalar& eps) {
+  return ratio(x, hn::Add(hn::Sqrt(squares), at.splat(eps)));
 }
 
 }  // namespace spanstep::internal::kernels::SPANSTEP_ISA

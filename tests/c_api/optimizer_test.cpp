@@ -15,6 +15,7 @@ using c_api::to_c;
 
 TEST_CASE("every rule goes through JSON and both C levels with the bits of C++") {
   for (const auto& [name, rule] : all_rules()) {
+    if (std::holds_alternative<CustomRule>(rule)) continue;  // JSON cannot hold its function.
     const std::string json = rule_json(rule, {}).dump();
     INFO(json);
     const Trial trial = {rule, {300, 130}};

@@ -1,7 +1,8 @@
 #include <cmath>
 
-#include "engine/method.h"
+#include "engine/definition.h"
 #include "engine/options.h"
+#include "optimizer/recipe_json.h"
 #include "support/catch.h"
 #include "support/trial.h"
 

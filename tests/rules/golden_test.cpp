@@ -1,6 +1,7 @@
 #include "support/golden.h"
 
 #include "engine/rule_json.h"
+#include "optimizer/recipe_json.h"
 #include "support/catch.h"
 
 namespace test {

@@ -180,6 +180,13 @@ class Exact {
     descend(rule, by_blocks(direction, 1, columns_, blend));
   }
 
+  /// That of `mean_size_kernel`.
+  void update(const CustomRule& rule) {
+    m_ = ema(m_, g_ * (1.0 + w), 0.8);
+    v_ = ema(v_, std::abs(g_), 1 - 1 / t_);
+    descend(rule, m_ / (v_ + 1e-3));
+  }
+
   struct Entry {
     double priority;
     Array first;

@@ -1,10 +1,23 @@
 #include "support/trial.h"
 
+#include <cmath>
 #include <stdexcept>
 
 namespace test {
 
 using namespace spanstep;
+
+CustomKernel mean_size_kernel() {
+  return {"mean_size", {"exp_avg", "mean_size"}, [](const CustomBlock& block) {
+            const std::span<float> m = block.state[0];
+            const std::span<float> size = block.state[1];
+            for (std::size_t i = 0; i < block.gradient.size(); ++i) {
+              m[i] = 0.8F * m[i] + 0.2F * block.gradient[i] * (1 + block.weights[i]);
+              size[i] += (std::abs(block.gradient[i]) - size[i]) / static_cast<float>(block.step);
+              block.direction[i] = m[i] / (size[i] + 1e-3F);
+            }
+          }};
+}
 
 std::vector<NamedRule> all_rules() {
   return {
@@ -33,6 +46,7 @@ std::vector<NamedRule> all_rules() {
            .lr = 0.01, .weight_decay = 0.1, .row_blend = 0.8, .row_blend_warmup_steps = 2}},
       {"adam_cm", AdamCM{.lr = 1e-3, .weight_decay = 0.1, .buffer_capacity = 2}},
       {"adam_cm in bf16", AdamCM{.lr = 1e-3, .buffer_capacity = 2, .arithmetic = Arithmetic::bf16}},
+      {"custom", CustomRule{mean_size_kernel(), 0.01, 0.1}},
   };
 }
 

@@ -14,6 +14,9 @@ struct NamedRule {
   spanstep::Rule rule;
 };
 
+/// A custom rule that uses all that a block offers: momentum over the mean size of the gradients.
+spanstep::CustomKernel mean_size_kernel();
+
 /// Every rule, with its variants that take another path.
 std::vector<NamedRule> all_rules();
 

@@ -1,25 +1,46 @@
-#include "engine/method.h"
+#include "rules/adam_cm/adam_cm_kernel.h"
+#include "rules/adam_cm/buffer_rule.h"
+#include "rules/arithmetic.h"
+#include "rules/list.h"
 
 namespace spanstep::internal {
+namespace {
 
-Fields fields_of(AdamCM& rule) {
-  return adam_fields(rule).append({{"buffer_capacity", &rule.buffer_capacity, kBufferCapacity},
-                                   {"decay_lambda", &rule.decay_lambda, kUnit},
-                                   {"arithmetic", Choice(&rule.arithmetic, kArithmeticNames)}});
-}
+class AdamCMDefinition final : public BufferRule<AdamCM> {
+  const char* name(const Rule& /*options*/) const override { return "adam_cm"; }
 
-Method method_of(const AdamCM& rule) {
-  return {.element_kernel = &kernels::RuleKernels::adam_cm,
-          .has_second = true,
-          .memory = {rule.buffer_capacity, rule.decay_lambda, true}};
-}
+  Fields fields(Rule& options) const override {
+    auto& rule = std::get<AdamCM>(options);
+    return buffer_fields(rule).append({{"arithmetic", Choice(&rule.arithmetic, kArithmeticNames)}});
+  }
 
-kernels::Coefficients coefficients_of(const AdamCM& rule, const StepContext& context) {
-  AdamW adamw = adamw_part(rule);
-  adamw.bias_correction = false;
-  kernels::Coefficients c = coefficients_of(adamw, context);
-  c.round_bf16 = rule.arithmetic == Arithmetic::bf16;
-  return c;
+  StateSpecs state(const Rule& options, int /*rank*/) const override {
+    const auto slots = [&](std::string_view label, bool is_square) {
+      return StateSpec{label, StateSpec::Axes::slots, StateSpec::Storage::bf16, capacity(options),
+                       is_square};
+    };
+    return {kFirstMoment, kSecondMoment, slots("buffer_exp_avg", false),
+            slots("buffer_exp_avg_sq", true), priorities(options)};
+  }
+
+  void set_scalars(const Rule& options, const StepNumber& step,
+                   kernels::StepScalars& scalars) const override {
+    const auto& rule = std::get<AdamCM>(options);
+    AdamW uncorrected = adamw_part(rule);
+    uncorrected.bias_correction = false;
+    const AdamStep adam(uncorrected, step);
+    scalars.set(adam.descent,
+                kernels::AdamCmScalars{adam.scalars, rule.arithmetic == Arithmetic::bf16});
+  }
+
+  kernels::BlockKernel* kernel(Isa isa) const override { return kernels::adam_cm_kernel(isa); }
+};
+
+}  // namespace
+
+const RuleDefinition& definition_of(const AdamCM& /*options*/) {
+  static constexpr AdamCMDefinition kDefinition;
+  return kDefinition;
 }
 
 }  // namespace spanstep::internal

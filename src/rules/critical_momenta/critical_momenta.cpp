@@ -1,20 +1,41 @@
-#include "engine/method.h"
+#include "rules/adam_cm/buffer_rule.h"
+#include "rules/critical_momenta/critical_momenta_kernel.h"
+#include "rules/list.h"
 
 namespace spanstep::internal {
+namespace {
 
-Fields fields_of(CriticalMomenta& rule) {
-  return adam_fields(rule).append({{"buffer_capacity", &rule.buffer_capacity, kBufferCapacity},
-                                   {"decay_lambda", &rule.decay_lambda, kUnit}});
-}
+class CriticalMomentaDefinition final : public BufferRule<CriticalMomenta> {
+  const char* name(const Rule& /*options*/) const override { return "critical_momenta"; }
 
-Method method_of(const CriticalMomenta& rule) {
-  return {.element_kernel = &kernels::RuleKernels::critical_momenta,
-          .has_second = true,
-          .memory = {rule.buffer_capacity, rule.decay_lambda}};
-}
+  Fields fields(Rule& options) const override {
+    auto& rule = std::get<CriticalMomenta>(options);
+    return buffer_fields(rule);
+  }
 
-kernels::Coefficients coefficients_of(const CriticalMomenta& rule, const StepContext& context) {
-  return coefficients_of(adamw_part(rule), context);
+  StateSpecs state(const Rule& options, int /*rank*/) const override {
+    const StateSpec slots = {"buffer_exp_avg", StateSpec::Axes::slots, StateSpec::Storage::moment,
+                             capacity(options)};
+    return {kFirstMoment, kSecondMoment, slots, priorities(options)};
+  }
+
+  void set_scalars(const Rule& options, const StepNumber& step,
+                   kernels::StepScalars& scalars) const override {
+    const auto& rule = std::get<CriticalMomenta>(options);
+    const AdamStep adam(adamw_part(rule), step);
+    scalars.set(adam.descent, adam.scalars);
+  }
+
+  kernels::BlockKernel* kernel(Isa isa) const override {
+    return kernels::critical_momenta_kernel(isa);
+  }
+};
+
+}  // namespace
+
+const RuleDefinition& definition_of(const CriticalMomenta& /*options*/) {
+  static constexpr CriticalMomentaDefinition kDefinition;
+  return kDefinition;
 }
 
 }  // namespace spanstep::internal

@@ -1,24 +1,46 @@
-#include "engine/method.h"
+#include "engine/row_rule.h"
+#include "rules/list.h"
+#include "rules/rmnp/rmnp_kernel.h"
 
 namespace spanstep::internal {
+namespace {
 
-Fields fields_of(Rmnp& rule) {
-  return {{"lr", &rule.lr},
-          {"beta", &rule.beta, kBelowOne},
-          {"momentum", &rule.momentum, kUnit},
-          {"weight_decay", &rule.weight_decay}};
-}
+class RmnpDefinition final : public RowRule {
+  const char* name(const Rule& /*options*/) const override { return "rmnp"; }
 
-Method method_of(const Rmnp& /*rule*/) {
-  return {.unit = Method::Unit::row, .row_kernel = &kernels::RuleKernels::rmnp, .first = kMomentum};
-}
+  Fields fields(Rule& options) const override {
+    auto& rule = std::get<Rmnp>(options);
+    return {{"lr", &rule.lr},
+            {"beta", &rule.beta, kBelowOne},
+            {"momentum", &rule.momentum, kUnit},
+            {"weight_decay", &rule.weight_decay}};
+  }
 
-kernels::Coefficients coefficients_of(const Rmnp& rule, const StepContext& context) {
-  const double lr = rule.lr * context.lr_scale;
-  kernels::Coefficients c = descent(lr, lr * rule.weight_decay);
-  c.first = average_with(rule.beta);
-  c.second = average_with(rule.momentum);
-  return c;
+  StateSpecs state(const Rule& /*options*/, int /*rank*/) const override {
+    return {StateSpec{"momentum_buffer"}};
+  }
+
+  RuleNeeds needs(const Rule& /*options*/) const override {
+    return {.whole = RuleNeeds::Whole::part_of_matrix, .assumed_steps = 0};
+  }
+
+  void set_scalars(const Rule& options, const StepNumber& step,
+                   kernels::StepScalars& scalars) const override {
+    const auto& rule = std::get<Rmnp>(options);
+    const double lr = rule.lr * step.lr_scale;
+    scalars.set(kernels::Descent::by(lr, lr * rule.weight_decay),
+                kernels::RmnpScalars{kernels::Average::with(rule.beta),
+                                     kernels::Average::with(rule.momentum)});
+  }
+
+  kernels::RowKernel* kernel(Isa isa) const override { return kernels::rmnp_kernel(isa); }
+};
+
+}  // namespace
+
+const RuleDefinition& definition_of(const Rmnp& /*options*/) {
+  static constexpr RmnpDefinition kDefinition;
+  return kDefinition;
 }
 
 }  // namespace spanstep::internal

@@ -1,33 +1,53 @@
-#include <algorithm>
 #include <bit>
+#include <cmath>
 
-#include "engine/method.h"
+#include "engine/row_rule.h"
+#include "rules/adamw/adamw.h"
+#include "rules/list.h"
+#include "rules/row_blend_adamw/row_blend_adamw_kernel.h"
 
 namespace spanstep::internal {
+namespace {
 
-Fields fields_of(RowBlendAdamW& rule) {
-  return adam_fields(rule).append({{"row_blend", &rule.row_blend, kUnit},
-                                   {"row_blend_warmup_steps", &rule.row_blend_warmup_steps}});
-}
+class RowBlendAdamWDefinition final : public RowRule {
+  const char* name(const Rule& /*options*/) const override { return "row_blend_adamw"; }
 
-Method method_of(const RowBlendAdamW& /*rule*/) {
-  return {.unit = Method::Unit::row,
-          .row_kernel = &kernels::RuleKernels::row_blend,
-          .has_second = true};
-}
+  Fields fields(Rule& options) const override {
+    auto& rule = std::get<RowBlendAdamW>(options);
+    return adam_fields(rule).append({{"row_blend", &rule.row_blend, kUnit},
+                                     {"row_blend_warmup_steps", &rule.row_blend_warmup_steps}});
+  }
 
-kernels::Coefficients coefficients_of(const RowBlendAdamW& rule, const StepContext& context) {
-  const auto warmup = static_cast<double>(std::max<std::int64_t>(1, rule.row_blend_warmup_steps));
-  const double ramp = std::min(1.0, static_cast<double>(context.step) / warmup);
-  kernels::Coefficients c = coefficients_of(adamw_part(rule), context);
-  c.blend = static_cast<float>(rule.row_blend * ramp);
-  // A double has 29 more bits of fraction, and an exponent that is biased by 896 more.
-  const double root = std::sqrt(1 - std::pow(rule.beta2, static_cast<double>(context.step)));
-  const double eps = std::max(rule.eps * root, 0x1p-126);
-  c.eps_squared_bits =
-      static_cast<std::int32_t>((std::bit_cast<std::int64_t>(std::min(eps * eps, 0x1p127)) >> 29) -
-                                (std::int64_t{896} << 23));
-  return c;
+  StateSpecs state(const Rule& /*options*/, int /*rank*/) const override {
+    return {kFirstMoment, kSecondMoment};
+  }
+
+  void set_scalars(const Rule& options, const StepNumber& step,
+                   kernels::StepScalars& scalars) const override {
+    const auto& rule = std::get<RowBlendAdamW>(options);
+    const auto t = static_cast<double>(step.t);
+    const auto warmup = static_cast<double>(std::max<std::int64_t>(1, rule.row_blend_warmup_steps));
+    const double eps = std::max(rule.eps * std::sqrt(1 - std::pow(rule.beta2, t)), 0x1p-126);
+    // A double has 29 more bits of fraction, and an exponent that is biased by 896 more.
+    const std::int64_t bits = (std::bit_cast<std::int64_t>(std::min(eps * eps, 0x1p127)) >> 29) -
+                              (std::int64_t{896} << 23);
+    const AdamStep adam(adamw_part(rule), step);
+    scalars.set(adam.descent,
+                kernels::RowBlendScalars{
+                    adam.scalars, static_cast<float>(rule.row_blend * std::min(1.0, t / warmup)),
+                    static_cast<std::int32_t>(bits)});
+  }
+
+  kernels::RowKernel* kernel(Isa isa) const override {
+    return kernels::row_blend_adamw_kernel(isa);
+  }
+};
+
+}  // namespace
+
+const RuleDefinition& definition_of(const RowBlendAdamW& /*options*/) {
+  static constexpr RowBlendAdamWDefinition kDefinition;
+  return kDefinition;
 }
 
 }  // namespace spanstep::internal

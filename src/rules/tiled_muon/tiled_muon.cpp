@@ -1,34 +1,52 @@
-#include "engine/method.h"
+#include <cmath>
+
+#include "rules/list.h"
+#include "rules/muon/matrix_rule.h"
 
 namespace spanstep::internal {
+namespace {
 
-Fields fields_of(TiledMuon& rule) {
-  return {{"lr", &rule.lr},
-          {"momentum", &rule.momentum, kBelowOne},
-          {"eps", &rule.eps},
-          {"weight_decay", &rule.weight_decay},
-          {"tile_size", &rule.tile_size, at_least(1)},
-          {"ns_steps", &rule.ns_steps, kIterationSteps}};
-}
+class TiledMuonDefinition final : public MatrixRule {
+  const char* name(const Rule& /*options*/) const override { return "tiled_muon"; }
 
-Method method_of(const TiledMuon& rule) {
-  static constexpr std::array<NsStep, 1> kCubic = {{{1.5, -0.5, 0}}};
-  return {.unit = Method::Unit::piece,
-          .first = kMomentum,
-          .iteration = {
-              .tile_size = rule.tile_size,
-              .steps = rule.ns_steps,
-              .polynomials = kCubic,
-              .norm_floor = rule.eps,
-              .scale = [](double rows, double columns) { return std::sqrt(rows / columns); }}};
-}
+  Fields fields(Rule& options) const override {
+    auto& rule = std::get<TiledMuon>(options);
+    return {{"lr", &rule.lr},
+            {"momentum", &rule.momentum, kBelowOne},
+            {"eps", &rule.eps},
+            {"weight_decay", &rule.weight_decay},
+            {"tile_size", &rule.tile_size, at_least(1)},
+            {"ns_steps", &rule.ns_steps, kIterationSteps}};
+  }
 
-kernels::Coefficients coefficients_of(const TiledMuon& rule, const StepContext& context) {
-  const double lr = rule.lr * context.lr_scale;
-  kernels::Coefficients c = descent(lr, lr * rule.weight_decay);
-  c.first = average_with(rule.momentum);
-  c.second = average_with(1);  // No Nesterov blend.
-  return c;
+  StateSpecs state(const Rule& /*options*/, int /*rank*/) const override {
+    return {StateSpec{"momentum_buffer"}};
+  }
+
+  Orthogonalization method(const Rule& options) const override {
+    static constexpr std::array<NsStep, 1> kCubic = {{{1.5, -0.5, 0}}};
+    const auto& rule = std::get<TiledMuon>(options);
+    return {.tile_size = rule.tile_size,
+            .iteration = {rule.ns_steps, kCubic},
+            .norm_floor = rule.eps,
+            .scale = [](double rows, double columns) { return std::sqrt(rows / columns); }};
+  }
+
+  void set_scalars(const Rule& options, const StepNumber& step,
+                   kernels::StepScalars& scalars) const override {
+    const auto& rule = std::get<TiledMuon>(options);
+    const double lr = rule.lr * step.lr_scale;
+    scalars.set(kernels::Descent::by(lr, lr * rule.weight_decay),
+                kernels::MuonScalars{.momentum = kernels::Average::with(rule.momentum),
+                                     .blend = kernels::Average::with(1)});
+  }
+};
+
+}  // namespace
+
+const RuleDefinition& definition_of(const TiledMuon& /*options*/) {
+  static constexpr TiledMuonDefinition kDefinition;
+  return kDefinition;
 }
 
 }  // namespace spanstep::internal

@@ -9,9 +9,9 @@ namespace spanstep::internal {
 /// Each rank's shards lie end to end in a stream of bytes, row-major whatever their layout. A round
 /// moves the next stretch of every stream through a bucket, so that no message or buffer grows with
 /// the model.
-class Traffic {
+class ShardTransfer {
  public:
-  explicit Traffic(Collective& collective);
+  explicit ShardTransfer(Collective& collective);
 
   /// The bytes that a shard takes in a stream.
   static std::int64_t stream_bytes(std::int64_t values, DType wire) {
@@ -28,10 +28,10 @@ class Traffic {
 
   /// For streams of float32. Leaves in `own` the mean over all ranks of this rank's stream, summed
   /// in the order of the ranks.
-  void average(const Crew& crew, std::byte* own);
+  void average(const StepContext& context, std::byte* own);
 
   /// Copies each shard from its rank's view to the views of all others.
-  void publish(const Crew& crew);
+  void publish(const StepContext& context);
 
  private:
   struct Segment {
@@ -46,9 +46,10 @@ class Traffic {
 
   /// Between the views and `out_`, for the ranks that are `wanted`.
   template <class Wanted>
-  void move_parts(const Crew& crew, std::int64_t offset, Direction direction, Wanted wanted);
-  void move(const Crew& crew, int rank, std::int64_t begin, std::int64_t end, std::byte* dense,
-            Direction direction) const;
+  void move_parts(const StepContext& context, std::int64_t offset, Direction direction,
+                  Wanted wanted);
+  void move(const StepContext& context, int rank, std::int64_t begin, std::int64_t end,
+            std::byte* dense, Direction direction) const;
 
   Collective& collective_;
   std::vector<Segment> segments_;

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "checkpoint/match.h"
+#include "checkpoint/state_stream.h"
+
+namespace spanstep::internal::checkpoint {
+
+class Loader {
+ public:
+  /// Reads and verifies all of the source, and matches it with the optimizer.
+  Loader(const Catalog& catalog, const Source& source, const LoadOptions& options)
+      : catalog_(catalog),
+        source_(source),
+        stream_(catalog),
+        contents_(source, stream_.buffer()),
+        plan_(match(catalog, contents_, options, source.name())) {}
+
+  [[nodiscard]] LoadPlan& plan() { return plan_; }
+
+  /// Reads one parameter's state into place. It allocates nothing, and only a read that worked a
+  /// moment ago can fail.
+  void fill(const LoadPlan::Match& match) const;
+
+ private:
+  const Catalog& catalog_;
+  const Source& source_;
+  StateStream stream_;
+  Contents contents_;
+  LoadPlan plan_;
+};
+
+}  // namespace spanstep::internal::checkpoint

@@ -1,0 +1,178 @@
+#include "checkpoint/match.h"
+
+#include "engine/rule_json.h"
+#include "exec/views.h"
+
+namespace spanstep::internal::checkpoint {
+namespace {
+
+/// Other writers keep a convolution's four axes: neighboring ones may have been merged here.
+bool fits_shape(const std::vector<std::int64_t>& stored, const View& view, bool may_merge) {
+  if (!may_merge) return std::ranges::equal(stored, std::span(view.shape).first(view.rank));
+  std::size_t next = 0;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    std::int64_t side = 1;
+    while (side != view.shape[axis]) {
+      if (next == stored.size() || __builtin_mul_overflow(side, stored[next++], &side))
+        return false;
+    }
+  }
+  return std::all_of(stored.begin() + static_cast<std::ptrdiff_t>(next), stored.end(),
+                     [](std::int64_t side) { return side == 1; });
+}
+
+class Matcher {
+ public:
+  Matcher(const Catalog& catalog, const Contents& contents, const LoadOptions& options,
+          std::string_view source)
+      : catalog_(catalog), contents_(contents), options_(options), source_(source) {}
+
+  LoadPlan run() {
+    plan_.options = catalog_.options();
+    match_params();
+    if (contents_.is_native() && !options_.keep_options) {
+      match_groups();
+      match_options();
+    }
+    return std::move(plan_);
+  }
+
+ private:
+  template <class... Parts>
+  [[noreturn]] void fail_mismatch(const Parts&... parts) const {
+    fail_as(ErrorCode::mismatch, source_, ": ", parts...);
+  }
+
+  void leave_out(const std::string& name, const std::string& reason) {
+    if (!options_.partial) fail_mismatch(Json{name}.shown(), ' ', reason);
+    plan_.report.left_out.push_back({name, reason});
+  }
+
+  /// Why a stored tensor cannot be this one; empty if it can.
+  [[nodiscard]] std::string objection(const StateSpec& spec, const View& view,
+                                      const StoredTensor& stored) const {
+    const safetensors::Entry& entry = *stored.entry;
+    if (!state_type(entry))
+      return text("has ", spec.name, " as ", Json{entry.dtype}.shown(), ", not F32, BF16 or F16");
+    if (!fits_shape(entry.shape, view, !contents_.is_native())) {
+      return text("has ", spec.name, " in the shape ", shape_text(entry.shape), ", but needs ",
+                  shape_text(view));
+    }
+    if (!stored.is_finite || (spec.is_square && stored.has_negative))
+      return out_of_range(spec.name);
+    return {};
+  }
+
+  static std::string out_of_range(std::string_view label) {
+    return text("has a value in ", label, " that is not finite or out of range");
+  }
+
+  /// The same for a parameter's whole state.
+  [[nodiscard]] std::string objection(std::size_t id, const StoredParam& stored) const {
+    const ParamInfo param = catalog_.param(id);
+    const Rule& rule = catalog_.group(param.group).rule;
+    if (stored.group && !same_kind(contents_.groups[*stored.group], rule)) {
+      return text("was saved under ", name_of(contents_.groups[*stored.group]),
+                  ", but its rule is ", name_of(rule));
+    }
+    for (const auto& [label, tensor] : stored.tensors) {
+      if (label != kStep && find_tensor(param.state, label) == nullptr) {
+        return text("has the tensor ", Json{std::string(label)}.shown(), ", which its ",
+                    name_of(rule), " state does not");
+      }
+    }
+    std::string reason;
+    for_each_tensor(catalog_, id, [&](std::size_t k, const StateSpec& spec, const View& view) {
+      if (!reason.empty()) return;
+      if (const auto tensor = stored.tensors.find(spec.name); tensor != stored.tensors.end()) {
+        reason = objection(spec, view, tensor->second);
+      } else if (k != StateLayout::kMaster) {  // That one starts again from the weights.
+        reason = text("lacks the tensor ", spec.name, ", which ", name_of(rule), " needs");
+      }
+    });
+    if (!reason.empty() || stored.step) return reason;
+    if (stored.tensors.contains(kStep)) return out_of_range(kStep);
+    return assumed_steps(param) ? ""
+                                : text("lacks the step count, which ", name_of(rule), " needs");
+  }
+
+  [[nodiscard]] std::optional<std::int64_t> assumed_steps(const ParamInfo& param) const {
+    const Rule& rule = catalog_.group(param.group).rule;
+    return definition_of(rule).needs(rule).assumed_steps;
+  }
+
+  [[nodiscard]] bool has_no_state(std::size_t id) const {
+    return std::ranges::all_of(catalog_.param(id).state.tensors(), [](const StateTensor& tensor) {
+      return tensor.name == StateLayout::kMasterName;
+    });
+  }
+
+  void match_params() {
+    for (std::size_t id = 0; id < catalog_.param_count(); ++id) {
+      const ParamInfo param = catalog_.param(id);
+      const auto entry = contents_.params.find(param.name);
+      if (entry == contents_.params.end()) {
+        if (!contents_.is_native() && has_no_state(id)) continue;  // Other writers list none.
+        leave_out(param.name, "is registered, but missing from the checkpoint");
+      } else if (const std::string reason = objection(id, entry->second); !reason.empty()) {
+        leave_out(param.name, reason);
+      } else {
+        const StoredParam& stored = entry->second;
+        plan_.matches.push_back({id, &stored, stored.step ? *stored.step : *assumed_steps(param)});
+      }
+    }
+    for (const auto& [name, stored] : contents_.params) {
+      if (!catalog_.find(name)) leave_out(name, "is in the checkpoint, but not registered");
+    }
+    plan_.report.loaded = std::ssize(plan_.matches);
+  }
+
+  /// A group takes the options that its parameters were saved with, whatever its number was.
+  void match_groups() {
+    std::map<std::size_t, const LoadPlan::Match*> first_members;
+    for (const LoadPlan::Match& match : plan_.matches) {
+      const ParamInfo param = catalog_.param(match.param);
+      const auto saved = [&](const LoadPlan::Match& member) {
+        return rule_json(contents_.groups[*member.stored->group], {});
+      };
+      const auto [entry, is_first] = first_members.emplace(param.group, &match);
+      const LoadPlan::Match& first = *entry->second;
+      if (is_first) {
+        Precision ignored;
+        Rule rule = read_rule(catalog_.group(param.group).rule, {"group", saved(match)}, ignored);
+        try {
+          catalog_.check_rule(param.group, rule);
+        } catch (const Error& error) {
+          fail_mismatch("the options of \"", param.name,
+                        "\" do not suit its group (keep_options leaves them out): ", error.what());
+        }
+        plan_.rules.emplace(param.group, std::move(rule));
+      } else if (first.stored->group != match.stored->group &&
+                 saved(first).dump() != saved(match).dump()) {
+        fail_mismatch('"', catalog_.param(first.param).name, "\" and \"", param.name,
+                      "\" share a group, but were saved with different options; keep_options "
+                      "leaves those out");
+      }
+    }
+  }
+
+  void match_options() {
+    const Json saved = to_json(stored_fields(bindable(contents_.options)));
+    JsonOptions("optimizer", saved).read("optimizer", stored_fields(plan_.options));
+  }
+
+  const Catalog& catalog_;
+  const Contents& contents_;
+  LoadOptions options_;
+  std::string_view source_;
+  LoadPlan plan_;
+};
+
+}  // namespace
+
+LoadPlan match(const Catalog& catalog, const Contents& contents, const LoadOptions& options,
+               std::string_view source) {
+  return Matcher(catalog, contents, options, source).run();
+}
+
+}  // namespace spanstep::internal::checkpoint

@@ -1,0 +1,26 @@
+// Matches a verified checkpoint with the registered parameters. It changes nothing.
+#pragma once
+
+#include "checkpoint/contents.h"
+#include "engine/catalog.h"
+
+namespace spanstep::internal::checkpoint {
+
+struct LoadPlan {
+  struct Match {
+    std::size_t param;
+    const StoredParam* stored;
+    std::int64_t step;
+  };
+
+  std::vector<Match> matches;
+  std::map<std::size_t, Rule> rules;  ///< That groups are to take.
+  OptimizerOptions options;           ///< That the optimizer is to have.
+  LoadReport report;
+};
+
+/// Throws a `mismatch` that starts with `source`, unless the checkpoint suits the optimizer.
+LoadPlan match(const Catalog& catalog, const Contents& contents, const LoadOptions& options,
+               std::string_view source);
+
+}  // namespace spanstep::internal::checkpoint

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "checkpoint/format.h"
+#include "checkpoint/state_stream.h"
+
+namespace spanstep::internal::checkpoint {
+
+/// Lays a checkpoint out, and then writes it.
+class Saver {
+ public:
+  explicit Saver(const Catalog& catalog);
+
+  [[nodiscard]] std::int64_t bytes() const { return header_.data_start + data_bytes_; }
+
+  /// A rank without a sink only lends its state.
+  void write(Sink* sink);
+
+ private:
+  /// A tensor, or else a step count.
+  struct Content {
+    std::size_t param = 0;
+    StateSpec spec;
+    DType dtype = DType::f32;
+    std::int64_t step = 0;
+  };
+
+  void add(const std::string& param, std::string_view dtype, const View& view,
+           const Content& content);
+
+  StateStream stream_;
+  safetensors::Header header_;
+  std::map<std::string, Content> contents_;
+  std::int64_t data_bytes_ = 0;
+};
+
+}  // namespace spanstep::internal::checkpoint

@@ -1,0 +1,77 @@
+#include "engine/block_loader.h"
+
+namespace spanstep::internal {
+namespace {
+
+/// The output function of SplitMix64.
+std::uint64_t scramble(std::uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
+  return x ^ (x >> 31);
+}
+
+kernels::Noise noise_at(const BoundParam& param, const Extents& at, std::uint64_t seed) {
+  const std::uint64_t key = scramble(scramble(scramble(seed) + param.identity) + param.step);
+  return {static_cast<std::uint32_t>(key),
+          static_cast<std::uint32_t>(param.first_index + param.index.offset(at)),
+          static_cast<std::uint32_t>(param.index.strides[1]),
+          static_cast<std::uint32_t>(param.index.strides[2])};
+}
+
+}  // namespace
+
+const kernels::StepScalars& BlockLoader::scalars(const BoundParam& param) {
+  if (param.rule != known_rule_ || param.step != known_step_) {
+    known_rule_ = param.rule;
+    known_step_ = param.step;
+    scalars_.grad_scale = settings_.grad_scale;
+    param.definition->set_scalars(*param.rule, {param.step, settings_.lr_scale}, scalars_);
+  }
+  return scalars_;
+}
+
+kernels::Block BlockLoader::open(const BoundParam& param, const Extents& at, const Extents& size,
+                                 Touch touch) {
+  kernels::Block block = {
+      .lines = size[1],
+      .length = size[2],
+      .gradient = lines_at(param.gradient, at),
+      .weights = lines_at(param.weights, at),
+      .target = lines_at(param.target, at),
+      .master = param.master.address(at),
+      .state_stride = param.state_stride,
+      .moment_type = param.moment_type,
+      .writes_change = param.writes_change,
+      .noise = param.rounds_randomly ? noise_at(param, at, settings_.seed) : kernels::Noise(),
+      .scalars = &scalars(param),
+      .carry = param.carry,
+      .changes = settings_.changes.of(param, worker_)};
+  for (int k = 0; k < param.state_count; ++k) block.state[k] = param.state[k].address(at);
+
+  std::byte* next = scratch_.of(worker_);
+  const auto stage = [&](kernels::Lines& lines, bool is_read) {
+    if (lines.step == 1) return;
+    const kernels::Lines copy = {next, lines.dtype, block.length, 1};
+    if (is_read) kernels::memory_kernels(isa()).copy(lines, copy, block.lines, block.length);
+    lines = copy;
+    next += round_up(block.lines * block.length * size_of(copy.dtype), kCacheLine);
+  };
+  if (touch != Touch::weights) stage(block.gradient, true);
+  if (touch != Touch::gradient) {
+    stage(block.weights, true);
+    if (param.writes_change) {
+      stage(block.target, false);
+    } else {
+      block.target = block.weights;
+    }
+  }
+  return block;
+}
+
+void BlockLoader::close(const BoundParam& param, const Extents& at,
+                        const kernels::Block& block) const {
+  kernels::memory_kernels(isa()).copy(block.target, lines_at(param.target, at), block.lines,
+                                      block.length);
+}
+
+}  // namespace spanstep::internal

@@ -1,0 +1,71 @@
+#include "engine/bound_param.h"
+
+#include <utility>
+
+#include "engine/state_layout.h"
+
+namespace spanstep::internal {
+
+BoundParam::BoundParam(const Rule& options, const Precision& precision, const Binding& binding,
+                       const State& tensors, const Shard* shard) {
+  if (binding.gradient.rank == 0) return;
+  rule = &options;
+  definition = &definition_of(options);
+  rank = binding.weights.rank;
+  const Extents extent = extent_of(binding.weights);
+  sides = {extent, shard == nullptr ? extent : shard->whole};
+  if (volume(extent) == 0) return;
+
+  // The walk follows the per-weight state, if there is any.
+  writes_change = binding.output.rank > 0;
+  by_columns = is_column_major(binding.weights);
+  moment_type = precision.state_dtype;
+  bool is_first = true;
+  StateLayout(options, binding.weights, precision)
+      .for_each(tensors, [&](std::size_t k, const StateSpec& spec, const View& view) {
+        Grid grid = {static_cast<std::byte*>(view.data), view.dtype, {}};
+        if (spec.is_per_weight()) {
+          const View part = like_weights(spec, view, binding.weights);
+          if (std::exchange(is_first, false)) by_columns = is_column_major(part);
+          grid = grid_of(part, by_columns);
+          state_stride = grid.strides[1];
+        }
+        if (spec.axes == StateSpec::Axes::slots) slot_pitch = extent[0] * view.strides[0];
+        if (k < state.size()) {
+          state[k] = grid;
+          state_count = static_cast<int>(k) + 1;
+        } else if (!writes_change) {
+          master = grid;
+        }
+      });
+
+  gradient = grid_of(binding.gradient, by_columns);
+  weights = grid_of(binding.weights, by_columns);
+  target = writes_change ? grid_of(binding.output, by_columns) : weights;
+  const Extents& whole = sides.whole;
+  index = grid_of({nullptr, DType::f32, 3, extent, {whole[1] * whole[2], whole[2], 1}}, by_columns);
+  if (shard != nullptr) first_index = row_major_index(whole, shard->first);
+  rounds_randomly =
+      moment_type == DType::bf16 || (size_of(target.dtype) == 2 && master.data == nullptr);
+  sweep = Sweep(binding.gradient);
+
+  const RuleNeeds needs = definition->needs(options);
+  needs_norm = needs.gradient_norm;
+  scratch = definition->scratch(options, sides);
+  tasks = definition->divide(*this);
+  if (needs.whole == RuleNeeds::Whole::parameter) tasks.linked = tasks.boxes.count();
+}
+
+Extents BoundParam::joined_extent() const {
+  std::array<const Grid*, kernels::kMaxState + 5> grids = {&gradient, &weights, &target};
+  std::size_t count = 3;
+  if (master.data != nullptr) grids.at(count++) = &master;
+  if (rounds_randomly) grids.at(count++) = &index;
+  // Those with no strides suit any join.
+  for (const Grid& grid : std::span(state).first(state_count)) grids.at(count++) = &grid;
+  Extents extent = oriented(sides.own);
+  join_axes(extent, std::span(grids).first(count));
+  return extent;
+}
+
+}  // namespace spanstep::internal

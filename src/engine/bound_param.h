@@ -1,0 +1,71 @@
+// One parameter, worked out for a step: its operands in the order of the walk, and its tasks.
+#pragma once
+
+#include "engine/definition.h"
+#include "engine/state_check.h"
+#include "spanstep/shard.h"
+
+namespace spanstep::internal {
+
+struct BoundParam {
+  BoundParam() = default;
+  /// With no gradient it is idle. With a shard, the binding and the state are that shard's. The
+  /// rule must outlive it.
+  BoundParam(const Rule& options, const Precision& precision, const Binding& binding,
+             const State& tensors, const Shard* shard = nullptr);
+
+  [[nodiscard]] bool is_idle() const { return rule == nullptr; }
+
+  /// Takes over what outlasts a binding.
+  void continue_from(const BoundParam& other) {
+    id = other.id;
+    step = other.step;
+    identity = other.identity;
+  }
+
+  /// Turns [matrices, rows, columns] into the order of the walk, and back.
+  [[nodiscard]] Extents oriented(const Extents& axes) const {
+    return by_columns ? swap_lines(axes) : axes;
+  }
+
+  /// The extent in the order of the walk, with lines as long as the operands allow. For rules that
+  /// treat all elements alike.
+  [[nodiscard]] Extents joined_extent() const;
+
+  const Rule* rule = nullptr;
+  const RuleDefinition* definition = nullptr;
+  std::size_t id = 0;          ///< Its place in the registry.
+  std::int64_t step = 0;       ///< The number of the last step taken, or of the one under way.
+  std::uint64_t identity = 0;  ///< Tells parameters apart in stochastic rounding.
+
+  Tasks tasks;
+  RuleScratch scratch;
+  Sides sides;
+  int rank = 0;
+  bool by_columns = false;
+  bool writes_change = false;
+  bool needs_norm = false;
+  bool rounds_randomly = false;
+  DType moment_type = DType::f32;
+
+  // Set anew in each step.
+  bool is_shared = false;   ///< Its tasks run one after another, each on all threads.
+  double squared_norm = 0;  ///< Of the unscaled gradient, if that was measured.
+  void* carry = nullptr;    ///< `RuleScratch::carry`, and before that the guard's partial sums.
+
+  Grid gradient;
+  Grid weights;
+  Grid target;
+  Grid index;  ///< The strides of row-major indices within the whole parameter.
+  std::int64_t first_index = 0;
+  Sweep sweep;  ///< Of the gradient alone.
+
+  std::int64_t state_stride = 0;  ///< Of the per-weight tensors, from line to line.
+  std::int64_t slot_pitch = 0;    ///< Elements from slot to slot.
+  Grid master;
+  int state_count = 0;  ///< One past the last that is there.
+  /// By the rule's indices. A tensor that is not per weight is dense, and has no strides here.
+  std::array<Grid, kernels::kMaxState> state;
+};
+
+}  // namespace spanstep::internal

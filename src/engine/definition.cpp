@@ -1,0 +1,47 @@
+#include "engine/definition.h"
+
+#include <cstring>
+
+#include "exec/views.h"
+
+namespace spanstep::internal {
+
+Fields fields_of(Rule& rule) { return definition_of(rule).fields(rule); }
+
+Fields fields_of(Precision& precision) {
+  static constexpr std::array kHalfWeights = {"master_copy", "stochastic"};
+  // No f16 state: second moments are far below its range.
+  return {{"state_dtype", Choice(&precision.state_dtype, std::span(kDTypeNames).first(2))},
+          {"half_weights", Choice(&precision.half_weights, kHalfWeights)}};
+}
+
+bool same_kind(const Rule& a, const Rule& b) { return std::strcmp(name_of(a), name_of(b)) == 0; }
+
+void check_rank(const Rule& rule, const ConstView& weights, std::string_view name) {
+  if (weights.rank == 1 &&
+      definition_of(rule).needs(rule).whole == RuleNeeds::Whole::part_of_matrix) {
+    fail(Subject{"weights", name}, ": ", name_of(rule),
+         " needs a matrix or a stack, not the flat shape ", shape_text(weights),
+         "; put flat parameters in a group with an elementwise rule, as a recipe does");
+  }
+}
+
+void check_fit(const Rule& rule, const ConstView& weights, std::string_view name) {
+  check_rank(rule, weights, name);
+  definition_of(rule).check_sides(rule, extent_of(weights), {"weights", name});
+}
+
+}  // namespace spanstep::internal
+
+namespace spanstep {
+
+using namespace internal;
+
+const char* name_of(const Rule& rule) { return definition_of(rule).name(rule); }
+
+void validate(const Rule& rule) {
+  check(name_of(rule), fields_of(bindable(rule)));
+  definition_of(rule).check(rule);
+}
+
+}  // namespace spanstep

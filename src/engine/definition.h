@@ -1,0 +1,160 @@
+// All that the engine, checkpoints and sharding know of a rule. docs/architecture.md walks through
+// writing one.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string_view>
+
+#include "base/fields.h"
+#include "exec/grid.h"
+#include "simd/block.h"
+#include "spanstep/state.h"
+
+namespace spanstep::internal {
+
+class BlockLoader;
+struct BoundParam;
+struct Json;
+struct StepContext;
+
+/// One of a rule's state tensors. All zeros is its value before the first step.
+struct StateSpec {
+  enum class Axes {
+    weights,    ///< The shape of the weights.
+    slots,      ///< `count` arrays of that shape.
+    rows,       ///< That shape with one column.
+    columns,    ///< That shape with one row. Only for `Whole::parameter`.
+    flat_rows,  ///< [matrices * rows]
+    fixed,      ///< [count]. Every shard has all of it, and must give it the same values.
+  };
+  enum class Storage {
+    moment,   ///< As the group's `state_dtype` says.
+    precise,  ///< Float32 in any group.
+    bf16,
+  };
+
+  [[nodiscard]] bool is_per_weight() const { return axes == Axes::weights || axes == Axes::slots; }
+
+  std::string_view name = {};  ///< Empty if these options do without the tensor.
+  Axes axes = Axes::weights;
+  Storage storage = Storage::moment;
+  std::int64_t count = 1;
+  bool is_square = false;  ///< A loaded value must not be negative.
+};
+
+/// A kernel finds each tensor under its index here.
+using StateSpecs = std::array<StateSpec, kernels::kMaxState>;
+
+struct RuleNeeds {
+  /// What cannot be divided among ranks.
+  enum class Whole { element, part_of_matrix, parameter };
+
+  Whole whole = Whole::element;
+  bool gradient_norm = false;  ///< `BoundParam::squared_norm`, even with the guard off.
+  /// The step count to assume for another writer's state that has none. Empty if it matters.
+  std::optional<std::int64_t> assumed_steps = {};
+};
+
+/// The sides, as [matrices, rows, columns], of what is stepped and of the parameter that it is a
+/// shard of. Without sharding they are the same.
+struct Sides {
+  Extents own = {};
+  Extents whole = {};
+};
+
+/// In bytes, for any layout.
+struct RuleScratch {
+  std::int64_t carry = 0;  ///< The parameter's own throughout a step: sums between stages.
+  std::int64_t task = 0;   ///< For a task, on its worker.
+  /// For a task that may run on all threads, through `run_shared`. 0 if there are none.
+  std::int64_t shareable = 0;
+  std::int64_t shareable_tasks = 0;
+  bool always_shared = false;
+
+  friend bool operator==(const RuleScratch&, const RuleScratch&) = default;
+};
+
+/// How a step divides a parameter. Every stage has one task for each box.
+struct Tasks {
+  Tiling boxes;
+  std::int64_t cost = 0;  ///< Of one, in the units of `Threads::run`.
+  int stages = 1;
+  /// So many tasks in a row depend on each other, and go to one part of a stateless call.
+  std::int64_t linked = 1;
+};
+
+struct StepNumber {
+  std::int64_t t = 1;  ///< The parameter's own count, from 1.
+  double lr_scale = 1;
+};
+
+/// Has no data: each call gets the options, as the alternative of `Rule` that this defines. Only
+/// the checks may throw or allocate. Most rules derive from `ElementRule` or `RowRule`.
+class RuleDefinition {
+ public:
+  /// As JSON and checkpoints spell it.
+  [[nodiscard]] virtual const char* name(const Rule& options) const = 0;
+  [[nodiscard]] virtual Fields fields(Rule& options) const = 0;
+  /// Throws for options that are each in range, but do not go together.
+  virtual void check(const Rule& /*options*/) const {}
+  /// Throws unless the options suit a parameter with these sides.
+  virtual void check_sides(const Rule& /*options*/, const Extents& /*whole*/,
+                           const Subject& /*weights*/) const {}
+
+  [[nodiscard]] virtual StateSpecs state(const Rule& options, int rank) const = 0;
+  /// Keeps the names of the state alive, if they are not literals.
+  [[nodiscard]] virtual std::shared_ptr<const void> name_owner(const Rule& /*options*/) const {
+    return {};
+  }
+
+  [[nodiscard]] virtual RuleNeeds needs(const Rule& /*options*/) const { return {}; }
+  /// For `Whole::part_of_matrix`: the least run of whole rows that can step alone.
+  [[nodiscard]] virtual std::int64_t unit_rows(const Rule& /*options*/,
+                                               const Extents& /*whole*/) const {
+    return 1;
+  }
+  /// The time for one value, where AdamW's is 1.
+  [[nodiscard]] virtual double cost(const Rule& /*options*/, const Extents& /*whole*/) const {
+    return 1;
+  }
+  [[nodiscard]] virtual RuleScratch scratch(const Rule& /*options*/, const Sides& /*sides*/) const {
+    return {};
+  }
+  /// Called when a parameter with at least one value is bound.
+  [[nodiscard]] virtual Tasks divide(const BoundParam& param) const = 0;
+
+  /// Calls `scalars.set`. Parameters with the same options and step number share the result.
+  virtual void set_scalars(const Rule& options, const StepNumber& step,
+                           kernels::StepScalars& scalars) const = 0;
+  /// On one thread, when the tasks of the stage before have ended: the place to add up their sums.
+  virtual void begin(int /*stage*/, const BoundParam& /*param*/,
+                     const StepContext& /*context*/) const {}
+  virtual void run(int stage, const BoundParam& param, std::int64_t task,
+                   BlockLoader& loader) const = 0;
+  /// In place of `run`, for a task too large for one thread. It must give the same bits.
+  virtual void run_shared(const BoundParam& /*param*/, std::int64_t /*task*/,
+                          const StepContext& /*context*/) const {}
+
+ protected:
+  ~RuleDefinition() = default;
+};
+
+/// These two are in rules/list.cpp.
+const RuleDefinition& definition_of(const Rule& rule);
+/// The rule that JSON calls so, with its defaults. Throws if there is none.
+Rule rule_named(const Json* name, std::string_view owner);
+
+Fields fields_of(Rule& rule);
+Fields fields_of(Precision& precision);
+
+/// Whether one can replace the other in a group, as far as their names tell.
+bool same_kind(const Rule& a, const Rule& b);
+
+/// Throws for flat weights under a rule that needs rows.
+void check_rank(const Rule& rule, const ConstView& weights, std::string_view name);
+
+/// Throws unless the rule can take a whole parameter of this shape.
+void check_fit(const Rule& rule, const ConstView& weights, std::string_view name);
+
+}  // namespace spanstep::internal

@@ -1,0 +1,29 @@
+#include "engine/state_layout.h"
+
+#include <algorithm>
+
+namespace spanstep::internal {
+
+StateLayout::StateLayout(const Rule& rule, const ConstView& weights, const Precision& precision) {
+  std::ranges::copy(definition_of(rule).state(rule, weights.rank), specs.begin());
+  if (size_of(weights.dtype) == 2 && precision.half_weights == HalfWeights::master_copy) {
+    specs[kMaster] = {.name = kMasterName, .storage = StateSpec::Storage::precise};
+  }
+}
+
+const View* find_tensor(const State& state, std::string_view name) {
+  for (const StateTensor& tensor : state.tensors()) {
+    if (tensor.name == name) return &tensor.view;
+  }
+  return nullptr;
+}
+
+View like_weights(const StateSpec& spec, const View& tensor, const ConstView& weights) {
+  View part(tensor.data, tensor.dtype, weights.rank, weights.shape, tensor.strides);
+  if (spec.axes == StateSpec::Axes::slots && weights.rank < 3) {
+    part.strides = {tensor.strides[1], tensor.strides[2]};
+  }
+  return part;
+}
+
+}  // namespace spanstep::internal

@@ -1,0 +1,52 @@
+#pragma once
+
+#include "linalg/newton_schulz.h"
+
+namespace spanstep::internal {
+
+/// The side of a region whose operands stay in L2 while it is computed.
+inline constexpr std::int64_t kLargestRegion = 128;
+
+/// Cuts results into regions, one task each. `Runner` has isa(), workers() and
+/// run(count, cost, body), which calls body(task) for each task.
+template <class Runner>
+struct MatrixEngine {
+  const Runner& runner;
+
+  void multiply(const kernels::Product& product, std::int64_t rows, std::int64_t columns) const {
+    for_each_region(rows, columns, divide_up(product.depth, 64),
+                    [&](const kernels::Region& region) {
+                      kernels::matrix_kernels(runner.isa()).multiply(product, region);
+                    });
+  }
+
+  void scale(const kernels::Scaling& scaling, std::int64_t rows, std::int64_t columns) const {
+    for_each_region(rows, columns, 1, [&](const kernels::Region& region) {
+      kernels::matrix_kernels(runner.isa()).scale(scaling, region);
+    });
+  }
+
+  template <class Body>
+  void for_each_region(std::int64_t rows, std::int64_t columns, std::int64_t cost_per_value,
+                       Body body) const {
+    rows = padded(rows);
+    columns = padded(columns);
+    if (runner.workers() == 1 && std::max(rows, columns) <= kLargestRegion) {
+      return runner.run(1, 0, [&](std::int64_t) { body(kernels::Region{0, rows, 0, columns}); });
+    }
+    const auto count = [&](std::int64_t side) {
+      return divide_up(rows, side) * divide_up(columns, side);
+    };
+    std::int64_t side = kLargestRegion;
+    while (side > kernels::kPatch && count(side) < 16 * (runner.workers() - 1)) side /= 2;
+    const std::int64_t across = divide_up(columns, side);
+    runner.run(count(side), rows * columns * cost_per_value, [&](std::int64_t task) {
+      const std::int64_t row = task / across * side;
+      const std::int64_t column = task % across * side;
+      body(kernels::Region{row, std::min(rows, row + side), column,
+                           std::min(columns, column + side)});
+    });
+  }
+};
+
+}  // namespace spanstep::internal

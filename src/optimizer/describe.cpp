@@ -1,0 +1,37 @@
+#include "engine/options.h"
+#include "engine/rule_json.h"
+#include "exec/views.h"
+#include "optimizer/registry.h"
+
+namespace spanstep {
+
+using namespace internal;
+
+std::string Optimizer::describe() const {
+  const Catalog& catalog = *registry_;
+  Json::Array groups;
+  for (std::size_t id = 0; id < catalog.group_count(); ++id) {
+    groups.push_back(rule_json(catalog.group(id).rule, catalog.group(id).precision));
+  }
+  Json::Array params;
+  for (std::size_t id = 0; id < catalog.param_count(); ++id) {
+    const ParamInfo param = catalog.param(id);
+    const View& weights = param.binding.weights;
+    Json::Array shape;
+    for (int axis = 0; axis < weights.rank; ++axis) shape.push_back({weights.shape[axis]});
+    params.push_back({Json::Object{{"name", {param.name}},
+                                   {"group", {std::uint64_t{param.group}}},
+                                   {"shape", {shape}},
+                                   {"dtype", {std::string(name_of(weights.dtype))}},
+                                   {"steps", {param.step}},
+                                   {"state_bytes", {std::uint64_t{param.state.bytes()}}}}});
+  }
+  Json::Object all = {{"version", {std::string(version())}},
+                      {"isa", {std::string(name_of(catalog.isa()))}},
+                      {"options", to_json(fields_of(bindable(catalog.options())))}};
+  all["groups"] = {std::move(groups)};
+  all["params"] = {std::move(params)};
+  return Json{std::move(all)}.dump();
+}
+
+}  // namespace spanstep

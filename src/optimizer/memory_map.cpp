@@ -1,0 +1,127 @@
+#include "optimizer/memory_map.h"
+
+#include <algorithm>
+
+#include "base/memory.h"
+
+namespace spanstep::internal {
+
+void MemoryMap::add() {
+  const std::size_t id = records_.size();
+  const ParamInfo param = catalog_.param(id);
+  check_views(id, !weights_moved_);
+
+  RangeIndex fresh;
+  const RangeIndex::Handle weights = fresh.add(address_range(param.binding.weights), id, false);
+  for (const StateTensor& tensor : param.state.tensors()) {
+    if (tensor.view.data != nullptr) fresh.add(address_range(tensor.view), id, true);
+  }
+  make_room(records_, id + 1);
+  make_room(sorted_, 2 * (id + 1));
+  index_.take_all(fresh);
+  records_.push_back({weights});
+  ++revision_;
+  rebind(id);
+}
+
+void MemoryMap::move_weights(std::size_t param) {
+  index_.move(records_[param].weights, address_range(catalog_.param(param).binding.weights));
+  ++revision_;
+  weights_moved_ = true;
+  all_checked_ = false;
+}
+
+void MemoryMap::rebind(std::size_t param) {
+  records_[param].checked_at = 0;
+  all_checked_ = outputs_checked_ = false;
+}
+
+void MemoryMap::set_scratch(std::span<std::byte> scratch) {
+  scratch_ = {scratch.data(), DType::bf16, 1, {std::ssize(scratch) / 2}, {1}};
+  ++revision_;
+  all_checked_ = false;
+}
+
+void MemoryMap::check_free(const ConstView& view, std::string_view role, std::size_t param,
+                           bool against_weights) const {
+  if (view.data == nullptr || view.size() == 0) return;
+  const Subject subject = {role, catalog_.param(param).name};
+  if (overlaps(view, scratch_)) fail(subject, ": it shares memory with the scratch");
+  index_.for_each_meeting(address_range(view), [&](const RangeIndex::Entry& entry) {
+    if (entry.param == param) return;
+    const ParamInfo other = catalog_.param(entry.param);
+    if (entry.is_state) return check_apart(view, other.state, subject, other.name);
+    if (!against_weights || !overlaps(view, other.binding.weights)) return;
+    if (role != "weights")
+      fail(subject, ": it shares memory with the ", Subject{"weights", other.name});
+    fail(subject, ": they share memory with those of \"", other.name,
+         "\"; register tied weights once, with the sum of their gradients");
+  });
+}
+
+void MemoryMap::check_views(std::size_t param, bool against_weights) const {
+  const ParamInfo info = catalog_.param(param);
+  check_binding(info.binding, info.state, info.name);
+  check_free(info.binding.weights, "weights", param, against_weights);
+  check_free(info.binding.gradient, "gradient", param, against_weights);
+  check_free(info.binding.output, "output", param, against_weights);
+  for (const auto& [label, view] : info.state.tensors())
+    check_free(view, label, param, against_weights);
+}
+
+void MemoryMap::check(std::size_t param) {
+  if (records_[param].checked_at == revision_) return;
+  check_views(param, true);
+  records_[param].checked_at = revision_;
+}
+
+void MemoryMap::check_all() {
+  if (all_checked_) return;
+  for (std::size_t param = 0; param < records_.size(); ++param) check(param);
+  all_checked_ = true;
+  weights_moved_ = false;
+}
+
+void MemoryMap::check_outputs(bool even_without_gradient) {
+  if (outputs_checked_) return;
+  using Entries = std::span<const RangeIndex::Entry>;
+  const auto view_of = [&](std::size_t param, bool is_output) -> ConstView {
+    const Binding& binding = catalog_.param(param).binding;
+    if (!is_output) return binding.gradient;
+    return binding.gradient.rank > 0 || even_without_gradient ? binding.output : View();
+  };
+  const auto collect = [&](bool is_output) {
+    const auto first = std::ssize(sorted_);
+    for (std::size_t param = 0; param < records_.size(); ++param) {
+      const ConstView view = view_of(param, is_output);
+      if (view.size() > 0) sorted_.push_back({0, address_range(view), param});
+    }
+    std::sort(sorted_.begin() + first, sorted_.end());
+    return Entries(sorted_).subspan(first);
+  };
+  // Of two ranges that meet, one starts within the other.
+  const auto scan = [&](Entries outer, bool outer_is_output, Entries inner, bool inner_is_output) {
+    for (const RangeIndex::Entry& a : outer) {
+      auto b = std::lower_bound(inner.begin(), inner.end(), a);
+      for (; b != inner.end() && b->range.begin < a.range.end; ++b) {
+        if (a.param == b->param ||
+            !overlaps(view_of(a.param, outer_is_output), view_of(b->param, inner_is_output)))
+          continue;
+        fail(Subject{outer_is_output ? "output" : "gradient", catalog_.param(a.param).name},
+             ": it shares memory with the ",
+             Subject{inner_is_output ? "output" : "gradient", catalog_.param(b->param).name},
+             ", and both are in one step");
+      }
+    }
+  };
+  sorted_.clear();
+  if (const Entries outputs = collect(true); !outputs.empty()) {
+    const Entries gradients = collect(false);
+    scan(outputs, true, outputs, true);
+    scan(outputs, true, gradients, false);
+    scan(gradients, false, outputs, true);
+  }
+  outputs_checked_ = true;
+}
+
+}  // namespace spanstep::internal

@@ -1,0 +1,20 @@
+#include "rules/adamw/adamw_kernel.h"
+
+#include "simd/cursor.h"
+
+namespace spanstep::internal::kernels::SPANSTEP_ISA {
+
+/// m <- ema(m, g), v <- ema(v, g^2), u = m / (sqrt(v) + eps). Moves 28 bytes a value.
+void adamw_kernel(const Block& block) {
+  const auto s = block.scalars->own<AdamScalars>();
+  walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
+    at.expect_more(2);
+    const auto w = at.weights();
+    const auto g = hn::MulAdd(w, at.splat(s.coupled_decay), at.gradient());
+    const auto m = at.advance(0, g, s.first);
+    const auto v = at.advance(1, hn::Mul(g, g), s.second);
+    at.apply(over_root(at, m, v, s.eps), w);
+  });
+}
+
+}  // namespace spanstep::internal::kernels::SPANSTEP_ISA

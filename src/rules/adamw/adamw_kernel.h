@@ -1,0 +1,17 @@
+#pragma once
+
+#include "simd/block.h"
+
+namespace spanstep::internal::kernels {
+
+/// What every variant of Adam has.
+struct AdamScalars {
+  Average first;
+  Average second;
+  Scalar eps;
+  Scalar coupled_decay;
+};
+
+SPANSTEP_KERNEL(BlockKernel, adamw_kernel)
+
+}  // namespace spanstep::internal::kernels

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <array>
+
+namespace spanstep::internal {
+
+/// By `Arithmetic`, which several rules and recipes have as an option.
+inline constexpr std::array<const char*, 2> kArithmeticNames = {"f32", "bf16"};
+
+}  // namespace spanstep::internal

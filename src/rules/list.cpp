@@ -1,0 +1,32 @@
+#include "rules/list.h"
+
+#include "base/json.h"
+#include "base/variants.h"
+#include "rules/custom/custom.h"
+
+namespace spanstep::internal {
+
+const RuleDefinition& definition_of(const Rule& rule) {
+  return std::visit(
+      []<class Options>(const Options& options) -> const RuleDefinition& {
+        // By its exact type, so that a rule that list.h lacks does not convert back to `Rule`.
+        const RuleDefinition& (*of_options)(const Options&) = definition_of;
+        return of_options(options);
+      },
+      rule);
+}
+
+Rule rule_named(const Json* name, std::string_view owner) {
+  const std::string* given = name == nullptr ? nullptr : name->as<std::string>();
+  if (given != nullptr && given->starts_with(kCustomPrefix)) return custom_rule_named(*given);
+  std::array<const char*, std::variant_size_v<Rule>> names = {};
+  for (std::size_t index = 0; index < names.size(); ++index) {
+    auto rule = alternative<Rule>(index);
+    if (std::holds_alternative<CustomRule>(rule)) continue;
+    names[index] = name_of(rule);
+    if (given != nullptr && *given == names[index]) return rule;
+  }
+  fail_choice(owner, "rule", name == nullptr ? "missing" : name->shown(), names);
+}
+
+}  // namespace spanstep::internal

@@ -1,0 +1,17 @@
+// Every rule. Each of these is defined in the rule's own folder.
+#pragma once
+
+#include "engine/definition.h"
+
+namespace spanstep::internal {
+
+const RuleDefinition& definition_of(const AdamW& options);
+const RuleDefinition& definition_of(const Muon& options);
+const RuleDefinition& definition_of(const TiledMuon& options);
+const RuleDefinition& definition_of(const Rmnp& options);
+const RuleDefinition& definition_of(const RowBlendAdamW& options);
+const RuleDefinition& definition_of(const AdamCM& options);
+const RuleDefinition& definition_of(const CriticalMomenta& options);
+const RuleDefinition& definition_of(const CustomRule& options);
+
+}  // namespace spanstep::internal

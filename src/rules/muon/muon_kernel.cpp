@@ -1,0 +1,40 @@
+#include "rules/muon/muon_kernel.h"
+
+#include "simd/cursor.h"
+
+namespace spanstep::internal::kernels::SPANSTEP_ISA {
+namespace {
+
+/// m <- ema(m, g), work = ema(m, g). Moves 12 bytes a value.
+double load_momentum(const Block& block) {
+  const auto s = block.scalars->own<MuonScalars>();
+  Wide squares;
+  walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
+    const V g = at.gradient();
+    const V blend = at.average(at.advance(0, g, s.momentum), g, s.blend);
+    const V x = s.round_bf16 ? round_bf16(blend) : blend;
+    at.set_work(x);
+    squares.add_square(Wide(x));
+  });
+  return squares.total();
+}
+
+/// Moves 8 bytes a value.
+void apply_work(const Block& block, float scale) {
+  const auto s = block.scalars->own<MuonScalars>();
+  walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
+    const V scaled = hn::Mul(at.work(), splat(scale));
+    const V u = s.round_bf16 ? round_bf16(scaled) : scaled;
+    const V w = at.weights();
+    V base = at.decayed(w);
+    if (s.cautious)
+      base = hn::IfThenElse(hn::Lt(hn::Mul(w, u), hn::Zero(kF)), at.undecayed(w), base);
+    at.set_result(hn::MulAdd(u, at.splat(at.descent.step), base));
+  });
+}
+
+}  // namespace
+
+const MuonKernels kMuonKernels = {load_momentum, apply_work};
+
+}  // namespace spanstep::internal::kernels::SPANSTEP_ISA

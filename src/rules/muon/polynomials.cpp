@@ -1,0 +1,60 @@
+#include "rules/muon/polynomials.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/fail.h"
+
+namespace spanstep::internal {
+namespace {
+
+constexpr std::array<NsStep, 1> kJordan = {{{3.4445, -4.7750, 2.0315}}};
+
+/// Amsel, Persson, Musco and Gower, arXiv 2505.16932. All but the last, which converges, are
+/// stretched by 1%: otherwise they diverge just above a singular value of 1.
+constexpr auto kPolarExpress = [] {
+  std::array<NsStep, 8> steps = {{{8.287212018, -23.595886519, 17.300387313},
+                                  {4.107059112, -2.947849917, 0.544843108},
+                                  {3.948690853, -2.908902116, 0.551819139},
+                                  {3.318419657, -2.488488024, 0.510048940},
+                                  {2.300652020, -1.668903985, 0.418807312},
+                                  {1.891301408, -1.267995827, 0.376804089},
+                                  {1.875001481, -1.250001645, 0.375000165},
+                                  {1.875, -1.25, 0.375}}};
+  for (std::size_t i = 0; i + 1 < steps.size(); ++i) {
+    double stretch = 1.01;
+    for (double& coefficient : steps[i]) {
+      coefficient /= stretch;
+      stretch *= 1.01 * 1.01;
+    }
+  }
+  return steps;
+}();
+
+}  // namespace
+
+std::span<const NsStep> polynomials_of(const NsCoefficients& coefficients) {
+  if (coefficients.list) return *coefficients.list;
+  if (coefficients.preset == NsPreset::jordan) return kJordan;
+  return kPolarExpress;
+}
+
+void check_convergence(const Muon& rule) {
+  const auto& list = rule.coefficients.list;
+  // Rounding leaves a normalized matrix with singular values a little above 1.
+  const double top = rule.arithmetic == Arithmetic::bf16 ? 1.005 : 1 + 1e-6;
+  for (int sample = 1; list && sample <= 64; ++sample) {
+    const double start = top * sample / 64;
+    double x = start;
+    for (std::int64_t step = 0; step < rule.ns_steps; ++step) {
+      const auto [a, b, c] = (*list)[std::min(step, std::ssize(*list) - 1)];
+      x *= a + x * x * (b + x * x * c);
+      if (std::abs(x) > 100) {
+        fail("muon: the coefficients diverge: step ", step + 1, " takes a singular value of ",
+             start, " to ", x);
+      }
+    }
+  }
+}
+
+}  // namespace spanstep::internal

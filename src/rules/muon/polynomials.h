@@ -1,0 +1,20 @@
+// The polynomials of Muon's Newton-Schulz steps.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "spanstep/rules.h"
+
+namespace spanstep::internal {
+
+/// By `NsPreset`.
+inline constexpr std::array<const char*, 2> kNsPresetNames = {"jordan", "polar_express"};
+
+/// The last one repeats.
+std::span<const NsStep> polynomials_of(const NsCoefficients& coefficients);
+
+/// Throws if a custom list would blow the update up.
+void check_convergence(const Muon& rule);
+
+}  // namespace spanstep::internal
