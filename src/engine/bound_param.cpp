@@ -11,9 +11,8 @@ BoundParam::BoundParam(const Rule& options, const Precision& precision, const Bi
   if (binding.gradient.rank == 0) return;
   rule = &options;
   definition = &definition_of(options);
-  rank = binding.weights.rank;
   const Extents extent = extent_of(binding.weights);
-  sides = {extent, shard == nullptr ? extent : shard->whole};
+  sides = sides_of(binding.weights, shard);
   if (volume(extent) == 0) return;
 
   // The walk follows the per-weight state, if there is any.

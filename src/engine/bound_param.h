@@ -41,7 +41,6 @@ struct BoundParam {
   Tasks tasks;
   RuleScratch scratch;
   Sides sides;
-  int rank = 0;
   bool by_columns = false;
   bool writes_change = false;
   bool needs_norm = false;

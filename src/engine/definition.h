@@ -9,7 +9,7 @@
 #include "base/fields.h"
 #include "exec/grid.h"
 #include "simd/block.h"
-#include "spanstep/state.h"
+#include "spanstep/shard.h"
 
 namespace spanstep::internal {
 
@@ -61,7 +61,13 @@ struct RuleNeeds {
 struct Sides {
   Extents own = {};
   Extents whole = {};
+  bool is_flat = false;
 };
+
+inline Sides sides_of(const ConstView& weights, const Shard* shard = nullptr) {
+  return {extent_of(weights), shard == nullptr ? extent_of(weights) : shard->whole,
+          weights.rank == 1};
+}
 
 /// In bytes, for any layout.
 struct RuleScratch {

@@ -6,8 +6,7 @@ void ScratchNeeds::add(const Rule& rule, const ConstView& weights, const Shard* 
   ++params_;
   const Extents extent = extent_of(weights);
   if (volume(extent) == 0) return;
-  const RuleScratch own =
-      definition_of(rule).scratch(rule, {extent, shard == nullptr ? extent : shard->whole});
+  const RuleScratch own = definition_of(rule).scratch(rule, sides_of(weights, shard));
   const std::int64_t guard = Tiling::most_boxes(volume(extent)) * std::int64_t{sizeof(double)};
   carry_bytes_ += std::max(guard, round_up(own.carry, kCacheLine));
   staging_bytes_ = std::max(staging_bytes_, BlockLoader::staging_bytes(volume(extent)));

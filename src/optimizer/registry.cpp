@@ -144,9 +144,9 @@ void Registry::adopt_rule(std::size_t group, Rule& rule) {
   const RuleDefinition& definition = definition_of(rule);
   for (const std::size_t id : target.members) {
     rebuild(id);
-    const Extents extent = extent_of(params_[id].binding.weights);
-    if (volume(extent) > 0 && definition.scratch(rule, {extent, extent}) !=
-                                  definition.scratch(target.rule, {extent, extent})) {
+    const Sides sides = sides_of(params_[id].binding.weights);
+    if (volume(sides.own) > 0 &&
+        definition.scratch(rule, sides) != definition.scratch(target.rule, sides)) {
       needs_.reset();
     }
   }
