@@ -140,9 +140,18 @@ struct CriticalMomenta {
   double decay_lambda = 0.7;
 };
 
+/// Stochastic gradient descent, with Polyak's or Nesterov's momentum. For any shape.
+struct Sgd {
+  double lr = 1e-3;
+  double momentum = 0;  ///< With 0 there is no state.
+  double dampening = 0;
+  double weight_decay = 0;  ///< L2: it joins the gradient.
+  bool nesterov = false;
+};
+
 /// Later releases add alternatives at the end: give a visitor a generic overload.
-using Rule =
-    std::variant<AdamW, Muon, TiledMuon, Rmnp, RowBlendAdamW, AdamCM, CriticalMomenta, CustomRule>;
+using Rule = std::variant<AdamW, Muon, TiledMuon, Rmnp, RowBlendAdamW, AdamCM, CriticalMomenta,
+                          CustomRule, Sgd>;
 
 /// The name that JSON options use, such as "tiled_muon".
 SPANSTEP_API const char* name_of(const Rule& rule);

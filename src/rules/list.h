@@ -13,5 +13,6 @@ const RuleDefinition& definition_of(const RowBlendAdamW& options);
 const RuleDefinition& definition_of(const AdamCM& options);
 const RuleDefinition& definition_of(const CriticalMomenta& options);
 const RuleDefinition& definition_of(const CustomRule& options);
+const RuleDefinition& definition_of(const Sgd& options);
 
 }  // namespace spanstep::internal

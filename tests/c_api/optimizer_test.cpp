@@ -116,7 +116,7 @@ TEST_CASE("bad JSON is refused with its cause") {
     return spanstep_optimizer_add_group(optimizer.get(), json.c_str(), nullptr);
   };
   refused(add("{}"), "rule is missing, but must be one of: adamw, muon");
-  refused(add(R"({"rule": "sgd"})"), "rule is \"sgd\"");
+  refused(add(R"({"rule": "adamz"})"), "rule is \"adamz\"");
   refused(add(R"({"rule": "muon", "beta1": 0.9})"),
           "unknown option \"beta1\"; the options are: lr, momentum");
   refused(add(R"({"rule": "muon", "lr": "0.1"})"), "lr is \"0.1\", but must be a number");

@@ -19,7 +19,7 @@ void check_every_number(const Options& good, Use use) {
   for (const Field& field : fields_of(options)) {
     const std::string name = std::string(field.name) + " is ";
     if (double* const* real = std::get_if<double*>(&field.target)) {
-      for (const double bad : {-1.0, double{NAN}, double{INFINITY}, 1e39}) {
+      for (const double bad : {field.range.low - 1, double{NAN}, double{INFINITY}, 1e39}) {
         const double before = std::exchange(**real, bad);
         check_error([&] { use(options); }, {name, "must be"});
         **real = before;

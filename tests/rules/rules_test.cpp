@@ -171,7 +171,7 @@ TEST_CASE("seeded random shapes, strides, types and options follow the formulas"
           if constexpr (requires { r.tile_size; }) r.tile_size = up_to(40);
           if constexpr (requires { r.row_blend; }) r.row_blend = between(0, 1);
           if constexpr (requires { r.buffer_capacity; }) r.buffer_capacity = up_to(4);
-          if constexpr (requires { r.nesterov; }) {
+          if constexpr (requires { r.scale; }) {
             r.nesterov = random() % 2 == 0;
             r.scale = MuonScale(random() % 3);
           }

@@ -180,6 +180,12 @@ class Exact {
     descend(rule, by_blocks(direction, 1, columns_, blend));
   }
 
+  void update(const Sgd& rule) {
+    g_ += rule.weight_decay * w;
+    m_ = t_ == 1 || rule.momentum == 0 ? g_ : Array(rule.momentum * m_ + (1 - rule.dampening) * g_);
+    w -= rule.lr * (rule.nesterov ? Array(g_ + rule.momentum * m_) : m_);
+  }
+
   /// That of `mean_size_kernel`.
   void update(const CustomRule& rule) {
     m_ = ema(m_, g_ * (1.0 + w), 0.8);

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <stdexcept>
 
+#include "engine/definition.h"
+
 namespace test {
 
 using namespace spanstep;
@@ -46,8 +48,16 @@ std::vector<NamedRule> all_rules() {
            .lr = 0.01, .weight_decay = 0.1, .row_blend = 0.8, .row_blend_warmup_steps = 2}},
       {"adam_cm", AdamCM{.lr = 1e-3, .weight_decay = 0.1, .buffer_capacity = 2}},
       {"adam_cm in bf16", AdamCM{.lr = 1e-3, .buffer_capacity = 2, .arithmetic = Arithmetic::bf16}},
+      {"sgd", Sgd{.lr = 0.3, .weight_decay = 0.1}},
+      {"sgd with momentum", Sgd{.lr = 0.1, .momentum = 0.8, .dampening = 0.3}},
+      {"nesterov sgd", Sgd{.lr = 0.1, .momentum = 0.9, .weight_decay = 0.1, .nesterov = true}},
       {"custom", CustomRule{mean_size_kernel(), 0.01, 0.1}},
   };
+}
+
+bool takes_flat(const Rule& rule) {
+  return internal::definition_of(rule).needs(rule).whole !=
+         internal::RuleNeeds::Whole::part_of_matrix;
 }
 
 std::vector<Shape> shapes_for(const Rule& rule) {
@@ -55,6 +65,7 @@ std::vector<Shape> shapes_for(const Rule& rule) {
   if (!std::holds_alternative<Muon>(rule) && !std::holds_alternative<TiledMuon>(rule)) {
     shapes.push_back({2, 2, 20001});
   }
+  if (takes_flat(rule)) shapes.insert(shapes.begin(), {40001});
   return shapes;
 }
 

@@ -20,6 +20,8 @@ spanstep::CustomKernel mean_size_kernel();
 /// Every rule, with its variants that take another path.
 std::vector<NamedRule> all_rules();
 
+bool takes_flat(const spanstep::Rule& rule);
+
 /// Sizes at which the rule takes each of its paths: one task, many, and several phases.
 std::vector<Shape> shapes_for(const spanstep::Rule& rule);
 
