@@ -149,9 +149,21 @@ struct Sgd {
   bool nesterov = false;
 };
 
+/// Adam's second moment as a product of a row's and a column's, with no first moment (Shazeer and
+/// Stern, in PyTorch's form). The least state of the adaptive rules. Steps are relative to the
+/// weights' RMS. A flat parameter keeps a whole second moment.
+struct Adafactor {
+  double lr = 1e-2;                 ///< The relative step is the lesser of this and 1 / sqrt(t).
+  double beta2_decay = -0.8;        ///< The moments' beta is 1 - t to this power.
+  std::optional<double> eps1 = {};  ///< The least root of a moment; by default the type's epsilon.
+  double eps2 = 1e-3;               ///< The least RMS that a step is relative to.
+  double d = 1;                     ///< The direction's RMS is clipped to this.
+  double weight_decay = 0;
+};
+
 /// Later releases add alternatives at the end: give a visitor a generic overload.
 using Rule = std::variant<AdamW, Muon, TiledMuon, Rmnp, RowBlendAdamW, AdamCM, CriticalMomenta,
-                          CustomRule, Sgd>;
+                          CustomRule, Sgd, Adafactor>;
 
 /// The name that JSON options use, such as "tiled_muon".
 SPANSTEP_API const char* name_of(const Rule& rule);

@@ -14,5 +14,6 @@ const RuleDefinition& definition_of(const AdamCM& options);
 const RuleDefinition& definition_of(const CriticalMomenta& options);
 const RuleDefinition& definition_of(const CustomRule& options);
 const RuleDefinition& definition_of(const Sgd& options);
+const RuleDefinition& definition_of(const Adafactor& options);
 
 }  // namespace spanstep::internal

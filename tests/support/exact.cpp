@@ -59,7 +59,8 @@ class Exact {
         m_(start.size()),
         v_(start.size()),
         columns_(shape.back()),
-        rows_(shape.size() > 1 ? shape[shape.size() - 2] : 1) {
+        rows_(shape.size() > 1 ? shape[shape.size() - 2] : 1),
+        is_flat_(shape.size() == 1) {
     std::ranges::copy(start, std::begin(w));
   }
 
@@ -186,6 +187,30 @@ class Exact {
     w -= rule.lr * (rule.nesterov ? Array(g_ + rule.momentum * m_) : m_);
   }
 
+  void update(const Adafactor& rule) {
+    const double beta = 1 - std::pow(t_, rule.beta2_decay);
+    const double eps1 = rule.eps1.value_or(0x1p-23);
+    const auto rms = [](const Array& x) { return norm(x) / std::sqrt(x.size()); };
+    // The running means by row and column are those of the running squares.
+    v_ = ema(v_, g_ * g_, beta);
+    const auto factored = [&](Array x, double rows, double columns, const std::gslice&) {
+      Array of_rows(rows_);
+      Array of_columns(columns_);
+      for (std::size_t i = 0; i < x.size(); ++i) {
+        of_rows[i / columns_] += x[i] / columns;
+        of_columns[i % columns_] += x[i] / rows;
+      }
+      const double level = std::max(of_rows.sum() / rows, eps1);
+      for (std::size_t i = 0; i < x.size(); ++i)
+        x[i] = of_rows[i / columns_] * of_columns[i % columns_] / level;
+      return x;
+    };
+    Array u = is_flat_ ? v_ : by_blocks(v_, rows_, columns_, factored);
+    for (std::size_t i = 0; i < u.size(); ++i) u[i] = g_[i] / std::max(std::sqrt(u[i]), eps1);
+    const double alpha = std::max(rule.eps2, rms(w)) * std::min(rule.lr, 1 / std::sqrt(t_));
+    w = (1 - rule.lr * rule.weight_decay) * w - alpha / std::max(1.0, rms(u) / rule.d) * u;
+  }
+
   /// That of `mean_size_kernel`.
   void update(const CustomRule& rule) {
     m_ = ema(m_, g_ * (1.0 + w), 0.8);
@@ -239,6 +264,7 @@ class Exact {
   std::vector<Entry> buffer_;
   std::size_t columns_;
   std::size_t rows_;
+  bool is_flat_;
   double t_ = 0;
 };
 

@@ -51,6 +51,7 @@ std::vector<NamedRule> all_rules() {
       {"sgd", Sgd{.lr = 0.3, .weight_decay = 0.1}},
       {"sgd with momentum", Sgd{.lr = 0.1, .momentum = 0.8, .dampening = 0.3}},
       {"nesterov sgd", Sgd{.lr = 0.1, .momentum = 0.9, .weight_decay = 0.1, .nesterov = true}},
+      {"adafactor", Adafactor{.lr = 0.1, .weight_decay = 0.1}},
       {"custom", CustomRule{mean_size_kernel(), 0.01, 0.1}},
   };
 }
