@@ -17,6 +17,7 @@ from pathlib import Path
 
 GCC_ONLY = re.compile(r" (-Winvalid-pch|-include \S+cmake_pch\.hxx|-Wno-maybe-uninitialized)")
 FILE_NAMES = re.compile(r" -[oc] (\"[^\"]*\"|\S+)")
+INCLUDES = re.compile(r'#include "(.+)"')
 # Entry points, and declarations that clang-tidy checks only in the main file.
 STANDS_ALONE = re.compile(
     r"^int main\(|LLVMFuzzerTestOneInput|^\s*(using [\w:]+;|namespace \w+ =)", re.MULTILINE
@@ -26,10 +27,12 @@ STANDS_ALONE = re.compile(
 def flags_by_file(database: Path) -> dict[Path, str]:
     flags: dict[Path, str] = {}
     for entry in json.loads(database.read_text()):
-        file = Path(entry["file"]).resolve()
-        # Kernels have a command per instruction set; the most used one stands for all.
-        if file not in flags or "SPANSTEP_ISA=avx2" in entry["command"]:
-            flags[file] = FILE_NAMES.sub("", GCC_ONLY.sub("", entry["command"]))
+        unit = Path(entry["file"]).resolve()
+        members = INCLUDES.findall(unit.read_text()) if unit.parent.name == "Unity" else [unit]
+        for file in map(Path, members):
+            # Kernels have a command per instruction set; the most used one stands for all.
+            if file not in flags or "SPANSTEP_ISA=avx2" in entry["command"]:
+                flags[file] = FILE_NAMES.sub("", GCC_ONLY.sub("", entry["command"]))
     return flags
 
 

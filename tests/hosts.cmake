@@ -62,6 +62,13 @@ endforeach()
 # It builds the whole library, so it starts first.
 set_tests_properties(packaging/fetch_content PROPERTIES COST 100)
 
+add_executable(eigen_views packaging/eigen_views.cpp)
+spanstep_own_target(eigen_views)
+target_compile_options(eigen_views PRIVATE -O0)
+target_include_directories(eigen_views PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(eigen_views SYSTEM PRIVATE ${SPANSTEP_EIGEN_DIR})
+spanstep_optional_test(packaging/eigen_views "" eigen_views)
+
 # Gives clang-tidy their compile commands.
 add_library(spanstep_consumers OBJECT EXCLUDE_FROM_ALL packaging/consumer.c packaging/eigen_host.cpp)
 spanstep_own_target(spanstep_consumers)

@@ -207,6 +207,9 @@ SPANSTEP_API spanstep_status spanstep_optimizer_step_param(spanstep_optimizer* o
                                                            int64_t param,
                                                            const spanstep_step_options* options,
                                                            spanstep_step_report* report);
+/* How many parameters the last step moved. */
+SPANSTEP_API spanstep_status spanstep_optimizer_stepped(const spanstep_optimizer* optimizer,
+                                                        int64_t* count);
 /* The guard alone: SPANSTEP_SKIPPED if it would refuse these gradients. */
 SPANSTEP_API spanstep_status spanstep_optimizer_check_gradients(spanstep_optimizer* optimizer,
                                                                 double grad_scale,
@@ -233,8 +236,8 @@ SPANSTEP_API spanstep_status spanstep_optimizer_load_with(spanstep_optimizer* op
 SPANSTEP_API spanstep_status spanstep_optimizer_load_memory(spanstep_optimizer* optimizer,
                                                             const void* memory, int64_t bytes,
                                                             const char* options);
-/* What the last load did: {"loaded": 3, "left_out": [{"name": ..., "reason": ...}]}. It is valid
- * until the next call on the optimizer. */
+/* What the last load did, as the JSON of docs/c-api.md. It is valid until the next call on the
+ * optimizer. */
 SPANSTEP_API spanstep_status spanstep_optimizer_load_report(spanstep_optimizer* optimizer,
                                                             const char** report);
 

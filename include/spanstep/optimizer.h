@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -13,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "spanstep/error.h"
 #include "spanstep/recipes.h"
 #include "spanstep/runtime.h"
 #include "spanstep/shard.h"
@@ -51,6 +53,7 @@ struct StepReport {
   std::optional<double> grad_norm = {};
   std::optional<ParamId> bad_param = {};  ///< The first parameter that the guard refused.
   std::string_view bad_param_name = {};   ///< Lives as long as the optimizer.
+  std::int64_t stepped = 0;  ///< How many parameters moved: those that have a gradient.
 };
 
 /// Of one parameter in one step. The update is the whole change in the weights, decay included.
@@ -73,8 +76,17 @@ struct LoadReport {
     std::string reason;  ///< Continues the name, as in "is in the checkpoint, but not registered".
   };
 
+  /// An option that took the saved value. Both values are JSON.
+  struct Change {
+    std::optional<GroupId> group;  ///< Empty for an option of the optimizer itself.
+    std::string option;
+    std::string before;
+    std::string after;
+  };
+
   std::int64_t loaded = 0;
   std::vector<Omission> left_out = {};
+  std::vector<Change> changed = {};
 };
 
 /// A gradient to bind: a view, a span or vector, or `{}` for none. Steps only read it;
@@ -89,6 +101,12 @@ struct Gradient {
       : view(std::forward<Source>(source)), writable(std::is_convertible_v<Source, View>) {}
 };
 
+/// Where a parameter lies now.
+struct Location {
+  View weights = {};
+  Gradient gradient = {};
+};
+
 struct RecipeGroups {
   GroupId matrix = {};
   GroupId partner = {};
@@ -100,6 +118,7 @@ enum class Role { by_shape, partner };
 
 namespace internal {
 class Registry;
+enum class NoOptions {};
 }  // namespace internal
 
 /// Not for use from two threads at once; separate optimizers are independent. Memory behind the
@@ -107,6 +126,8 @@ class Registry;
 class SPANSTEP_API Optimizer {
  public:
   explicit Optimizer(const OptimizerOptions& options = {});
+  /// Lets `Optimizer o({})` compile.
+  explicit Optimizer(internal::NoOptions /*none*/) : Optimizer() {}
   /// One rank of a sharded optimizer. Every rank registers the same whole parameters, and holds the
   /// state of its own shards. A step averages the ranks' gradients and gives all the same weights.
   ///
@@ -139,10 +160,20 @@ class SPANSTEP_API Optimizer {
   /// Makes steps write the parameter's change (decay included) to `output` and leave its weights
   /// alone; `{}` ends that. `output` may be the gradient's own view.
   void set_output(ParamId param, const View& output);
-  /// Changes a group's options. The kind of rule and the shapes of its state must stay.
+  /// For objects that change their buffers: each call that uses the parameter first asks `locate`
+  /// where it is, and rebinds it. An empty function ends that. spanstep/eigen.h has this for Eigen.
+  void follow(ParamId param, std::function<Location()> locate);
+
+  /// These two change one option, and keep the rest.
+  void set_lr(GroupId group, double lr);
+  void set_threads(int threads);
+
+  /// Replaces all of a group's options: those that `rule` leaves out return to their defaults. The
+  /// kind of rule and the shapes of its state must stay.
   void set_rule(GroupId group, const Rule& rule);
   /// The number of steps that the state has been through.
   void set_step_count(ParamId param, std::int64_t steps);
+  /// Replaces all options. To keep some, start from `options()`.
   void set_options(const OptimizerOptions& options);
 
   /// Steps every parameter that has a gradient. Only the first step allocates.

@@ -1,5 +1,6 @@
 #include "base/fields.h"
 
+#include <cmath>
 #include <cstring>
 
 #include "base/fail.h"
@@ -24,7 +25,8 @@ struct Checker {
   void operator()(Number* number) const {
     const auto value = static_cast<double>(*number);
     const Range& range = field.range;
-    if ((range.open_low ? value > range.low : value >= range.low) &&
+    // An ordered comparison with a NaN would trap, in a host that asks for that.
+    if (!std::isnan(value) && (range.open_low ? value > range.low : value >= range.low) &&
         (range.open_high ? value < range.high : value <= range.high)) {
       return;
     }

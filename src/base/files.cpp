@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <system_error>
+#include <tuple>
 
 #include "base/fail.h"
 
@@ -22,15 +23,30 @@ namespace fs = std::filesystem;
 
 std::string system_cause() { return std::generic_category().message(errno); }
 
-/// Where a save goes: through any symbolic link, and never over what is not a regular file.
+/// Where a save goes: through symbolic links, even to a file that is not there yet. Renaming asks
+/// for no right to the file that it replaces, so that is checked here.
 fs::path destination(const fs::path& path) {
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
+  if (error && status.type() != fs::file_type::not_found)
+    fail_io("write", path.native(), error.message());
   if (!path.has_filename() || (fs::exists(status) && !fs::is_regular_file(status))) {
     fail_io("write", path.native(), "it is not a regular file");
   }
-  fs::path real = fs::canonical(path, error);
-  return error ? path : real;
+  if (fs::exists(status) && faccessat(AT_FDCWD, path.c_str(), W_OK, AT_EACCESS) != 0)
+    fail_io("write", path.native(), system_cause());
+  fs::path real = path;
+  while (fs::is_symlink(real, error)) real = real.parent_path() / fs::read_symlink(real);
+  return real;
+}
+
+/// Gives the open file the mode and the owner of the one at `path`, if there is one. Only root may
+/// give a file away, so others keep the group at least.
+void inherit(int file, const fs::path& path, mode_t extra) {
+  struct stat old = {};
+  if (stat(path.c_str(), &old) != 0) return;
+  if (fchown(file, old.st_uid, old.st_gid) != 0) std::ignore = fchown(file, -1, old.st_gid);
+  fchmod(file, (old.st_mode & 0777) | extra);
 }
 
 /// Calls `transfer(done)` until all bytes have moved.
@@ -91,7 +107,7 @@ Sink::Sink(const fs::path& path)
     fail_io("write", path_.native(), "another save to it is under way");
   }
   if (ftruncate(file_.get(), 0) != 0) fail_io("write", partial_.native(), system_cause());
-  if (stat(path_.c_str(), &named) == 0) fchmod(file_.get(), (named.st_mode & 0777) | S_IWUSR);
+  inherit(file_.get(), path_, S_IWUSR);
 }
 
 Sink::Sink(std::span<std::byte> memory, std::int64_t needed) : memory_(memory) {
@@ -117,6 +133,7 @@ void Sink::write(std::int64_t offset, std::span<const std::byte> bytes) {
 void Sink::commit() {
   if (file_.get() < 0) return;
   const fs::path folder = path_.has_parent_path() ? path_.parent_path() : ".";
+  inherit(file_.get(), path_, 0);
   if (fsync(file_.get()) != 0 || rename(partial_.c_str(), path_.c_str()) != 0) {
     fail_io("write", path_.native(), system_cause());
   }

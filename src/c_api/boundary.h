@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "base/fail.h"
+#include "exec/float_mode.h"
 #include "spanstep/c_api.h"
 #include "spanstep/runtime.h"
 #include "spanstep/view.h"
@@ -22,6 +23,7 @@ spanstep_status report_exception() noexcept;
 /// Runs a body that returns a status or nothing.
 template <class Body>
 spanstep_status guarded(Body body) noexcept {
+  const FloatMode mode(FloatMode::keep);
   try {
     if constexpr (std::is_void_v<decltype(body())>) {
       body();

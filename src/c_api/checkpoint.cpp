@@ -78,9 +78,18 @@ spanstep_status spanstep_optimizer_load_report(spanstep_optimizer* optimizer, co
     for (const auto& [name, reason] : optimizer->load_report.left_out) {
       left_out.push_back({Json::Object{{"name", {name}}, {"reason", {reason}}}});
     }
-    optimizer->text =
-        Json{Json::Object{{"loaded", {optimizer->load_report.loaded}}, {"left_out", {left_out}}}}
-            .dump();
+    Json::Array changed;
+    for (const auto& [group, option, before, after] : optimizer->load_report.changed) {
+      changed.push_back(
+          {Json::Object{{"group", group ? Json{static_cast<int64_t>(*group)} : Json()},
+                        {"option", {option}},
+                        {"before", parse_json(before, option, ErrorCode::corrupt)},
+                        {"after", parse_json(after, option, ErrorCode::corrupt)}}});
+    }
+    optimizer->text = Json{Json::Object{{"loaded", {optimizer->load_report.loaded}},
+                                        {"left_out", {left_out}},
+                                        {"changed", {changed}}}}
+                          .dump();
     required(report, "report") = optimizer->text.c_str();
   });
 }

@@ -191,6 +191,11 @@ spanstep_status spanstep_optimizer_step_param(spanstep_optimizer* optimizer, int
   });
 }
 
+spanstep_status spanstep_optimizer_stepped(const spanstep_optimizer* optimizer, int64_t* count) {
+  return with(optimizer,
+              [&](const Optimizer& o) { required(count, "count") = o.last_report().stepped; });
+}
+
 spanstep_status spanstep_optimizer_check_gradients(spanstep_optimizer* optimizer, double grad_scale,
                                                    spanstep_step_report* report) {
   return with(optimizer,

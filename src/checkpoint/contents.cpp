@@ -36,6 +36,7 @@ void inspect(StoredTensor& tensor, DType dtype, std::span<const std::byte> bytes
     const float value = read_element(&bytes[at], dtype);
     tensor.is_finite &= std::isfinite(value);
     tensor.has_negative |= value < 0;
+    tensor.has_zero |= value == 0;
   }
 }
 
@@ -48,8 +49,8 @@ std::optional<DType> state_type(const Entry& entry) {
 }
 
 Contents::Contents(const Source& source, std::span<std::byte> buffer)
-    : header(safetensors::read_header(source)) {
-  check_version(source);
+    : header(safetensors::read_header(source)), source_(source), buffer_(buffer) {
+  check_version();
   std::optional<Checksum> checksum;
   if (is_native()) checksum.emplace(header);
   for (const auto& [name, entry] : header.tensors) {
@@ -73,30 +74,52 @@ Contents::Contents(const Source& source, std::span<std::byte> buffer)
   if (checksum->digits() != header.metadata.at(kChecksumKey)) {
     fail_corrupt(source, "it is corrupt: its contents do not match its checksum");
   }
-  read_metadata(source);
+  read_metadata();
 }
 
-void Contents::check_version(const Source& source) const {
+bool Contents::is_zero_beside(const StoredTensor& square, const StoredTensor& moment) const {
+  constexpr double kUsualEps = 1e-8;
+  const std::int64_t half = std::ssize(buffer_) / 2;
+  const std::int64_t count =
+      (square.entry->end - square.entry->begin) / size_of(*state_type(*square.entry));
+  for (std::int64_t first = 0; square.has_zero && first < count; first += half / 8) {
+    const std::int64_t length = std::min(half / 8, count - first);
+    const auto values_of = [&](const Entry& entry, std::byte* room) {
+      const DType dtype = *state_type(entry);
+      source_.read(header.data_start + entry.begin + first * size_of(dtype),
+                   std::span(room, length * size_of(dtype)));
+      return [=](std::int64_t i) { return read_element(room + i * size_of(dtype), dtype); };
+    };
+    const auto squares = values_of(*square.entry, buffer_.data());
+    const auto moments = values_of(*moment.entry, buffer_.data() + half);
+    for (std::int64_t i = 0; i < length; ++i) {
+      if (squares(i) == 0 && std::abs(moments(i)) > kUsualEps) return true;
+    }
+  }
+  return false;
+}
+
+void Contents::check_version() const {
   const auto ours = header.metadata.lower_bound("spanstep.");
   if (ours == header.metadata.end() || !ours->first.starts_with("spanstep.")) return;
   if (is_native() && header.metadata.at(kVersionKey) != text(kVersion)) {
-    fail_as(ErrorCode::unsupported, source.name(), ": its format version is ",
+    fail_as(ErrorCode::unsupported, source_.name(), ": its format version is ",
             Json{header.metadata.at(kVersionKey)}.shown(), ", but spanstep ", version(),
             " reads up to ", kVersion, "; it needs a newer release");
   }
   for (const char* key : {kVersionKey, kGroupsKey, kParamsKey, kOptionsKey, kChecksumKey}) {
-    if (!header.metadata.contains(key)) fail_corrupt(source, "its metadata lacks ", key);
+    if (!header.metadata.contains(key)) fail_corrupt(source_, "its metadata lacks ", key);
   }
 }
 
-void Contents::read_metadata(const Source& source) {
+void Contents::read_metadata() {
   const auto parse = [&](const char* key) {
-    return parse_json(header.metadata.at(key), source.name(), ErrorCode::corrupt);
+    return parse_json(header.metadata.at(key), source_.name(), ErrorCode::corrupt);
   };
   const Json list = parse(kGroupsKey);
   const Json members = parse(kParamsKey);
   const Json settings = parse(kOptionsKey);
-  if (list.as<Json::Array>() == nullptr) fail_corrupt(source, kGroupsKey, " is not a list");
+  if (list.as<Json::Array>() == nullptr) fail_corrupt(source_, kGroupsKey, " is not a list");
   try {
     for (const Json& group : *list.as<Json::Array>()) {
       Precision precision;
@@ -106,12 +129,13 @@ void Contents::read_metadata(const Source& source) {
     check("optimizer", stored_fields(options));
   } catch (const Error& error) {
     // The checksum holds, so this is what some release meant to write.
-    fail_as(ErrorCode::unsupported, source.name(), ": it may need a newer release: ", error.what());
+    fail_as(ErrorCode::unsupported, source_.name(),
+            ": it may need a newer release: ", error.what());
   }
   for (auto& [name, param] : params) {
     const Json* index = members.find(name);
     param.group = index == nullptr ? groups.size() : index->integer().value_or(-1);
-    if (param.group >= groups.size()) fail_corrupt(source, Json{name}.shown(), " has no group");
+    if (param.group >= groups.size()) fail_corrupt(source_, Json{name}.shown(), " has no group");
   }
 }
 

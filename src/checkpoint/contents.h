@@ -12,6 +12,7 @@ struct StoredTensor {
   // Looked at only in another writer's file, which has no checksum.
   bool is_finite = true;
   bool has_negative = false;
+  bool has_zero = false;
 };
 
 struct StoredParam {
@@ -28,14 +29,20 @@ class Contents {
   /// Whether spanstep wrote it. Only then are there `groups` and `options`.
   [[nodiscard]] bool is_native() const { return header.metadata.contains(kVersionKey); }
 
+  /// Whether the first is zero where the second, of the same size, is large enough to matter.
+  [[nodiscard]] bool is_zero_beside(const StoredTensor& square, const StoredTensor& moment) const;
+
   safetensors::Header header;
   std::map<std::string, StoredParam, std::less<>> params;
   std::vector<Rule> groups;
   OptimizerOptions options;
 
  private:
-  void check_version(const Source& source) const;
-  void read_metadata(const Source& source);
+  void check_version() const;
+  void read_metadata();
+
+  const Source& source_;
+  std::span<std::byte> buffer_;
 };
 
 /// Empty for a type that state cannot have.

@@ -30,7 +30,8 @@ class Matcher {
   LoadPlan run() {
     plan_.options = catalog_.options();
     match_params();
-    if (contents_.is_native() && !options_.keep_options) {
+    const bool loads_nothing = options_.partial && plan_.matches.empty();
+    if (contents_.is_native() && !options_.keep_options && !loads_nothing) {
       match_groups();
       match_options();
     }
@@ -67,6 +68,18 @@ class Matcher {
     return text("has a value in ", label, " that is not finite or out of range");
   }
 
+  /// Squares are lost first when another writer narrows its state, and the next step divides by
+  /// them. Their moment comes earlier in the state, so it has been through `objection`.
+  [[nodiscard]] std::string underflow(const StateSpec& spec, const StoredParam& stored) const {
+    const auto moment = stored.tensors.find(spec.square_of);
+    if (contents_.is_native() || spec.square_of.empty() || moment == stored.tensors.end() ||
+        !contents_.is_zero_beside(stored.tensors.at(spec.name), moment->second)) {
+      return {};
+    }
+    return text("has a zero in ", spec.name, " where ", spec.square_of,
+                " has none: it underflowed, as it does in F16; save it as F32 or BF16");
+  }
+
   /// The same for a parameter's whole state.
   [[nodiscard]] std::string objection(std::size_t id, const StoredParam& stored) const {
     const ParamInfo param = catalog_.param(id);
@@ -76,7 +89,9 @@ class Matcher {
                   ", but its rule is ", name_of(rule));
     }
     for (const auto& [label, tensor] : stored.tensors) {
-      if (label != kStep && find_tensor(param.state, label) == nullptr) {
+      // Weights of another precision do without the master copy.
+      if (label != kStep && label != StateLayout::kMasterName &&
+          find_tensor(param.state, label) == nullptr) {
         return text("has the tensor ", Json{std::string(label)}.shown(), ", which its ",
                     name_of(rule), " state does not");
       }
@@ -86,6 +101,7 @@ class Matcher {
       if (!reason.empty()) return;
       if (const auto tensor = stored.tensors.find(spec.name); tensor != stored.tensors.end()) {
         reason = objection(spec, view, tensor->second);
+        if (reason.empty()) reason = underflow(spec, stored);
       } else if (k != StateLayout::kMaster) {  // That one starts again from the weights.
         reason = text("lacks the tensor ", spec.name, ", which ", name_of(rule), " needs");
       }
@@ -146,6 +162,8 @@ class Matcher {
           fail_mismatch("the options of \"", param.name,
                         "\" do not suit its group (keep_options leaves them out): ", error.what());
         }
+        report_changes(GroupId(param.group), rule_json(catalog_.group(param.group).rule, {}),
+                       rule_json(rule, {}));
         plan_.rules.emplace(param.group, std::move(rule));
       } else if (first.stored->group != match.stored->group &&
                  saved(first).dump() != saved(match).dump()) {
@@ -156,8 +174,14 @@ class Matcher {
     }
   }
 
+  void report_changes(std::optional<GroupId> group, const Json& before, const Json& after) {
+    for (auto& change : changes(group, before, after))
+      plan_.report.changed.push_back(std::move(change));
+  }
+
   void match_options() {
     const Json saved = to_json(stored_fields(bindable(contents_.options)));
+    report_changes({}, to_json(stored_fields(plan_.options)), saved);
     JsonOptions("optimizer", saved).read("optimizer", stored_fields(plan_.options));
   }
 

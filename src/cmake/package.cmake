@@ -17,7 +17,10 @@ if(SPANSTEP_OPENMP)
     endif()
   endforeach()
 endif()
-target_link_libraries(spanstep PRIVATE ${runtime})
+# A C++ link has its runtime already, and naming it again would cancel -static-libstdc++.
+set(linked ${runtime})
+list(TRANSFORM linked REPLACE "^(stdc\\+\\+|c\\+\\+)$" "$<$<NOT:$<LINK_LANGUAGE:CXX>>:\\1>")
+target_link_libraries(spanstep PRIVATE ${linked})
 
 if(NOT SPANSTEP_INSTALL)
   return()

@@ -9,9 +9,11 @@ set(SPANSTEP_baseline_FLAGS "")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64" AND CMAKE_SIZEOF_VOID_P EQUAL 8)
   list(APPEND SPANSTEP_ISAS avx2 avx512)
   set(SPANSTEP_KERNEL_FAMILY SPANSTEP_X86_KERNELS)
-  set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2)
+  # This undoes a host's flags. Without SHELL, CMake would drop those of ours that repeat one.
+  set(SPANSTEP_PLAIN_CPU "SHELL:-march=x86-64 -mno-sse3 -mno-bmi -mno-bmi2 -mno-lzcnt -mno-movbe")
+  set(avx2 "SHELL:-mavx2 -mfma -mf16c -mbmi -mbmi2")
   set(SPANSTEP_avx2_FLAGS ${avx2} -DSPANSTEP_LEAST_LANES=8)
-  set(SPANSTEP_avx512_FLAGS ${avx2} -mavx512f -mavx512cd -mavx512vl -mavx512dq -mavx512bw
+  set(SPANSTEP_avx512_FLAGS ${avx2} "SHELL:-mavx512f -mavx512cd -mavx512vl -mavx512dq -mavx512bw"
                             -DSPANSTEP_LEAST_LANES=16)
   if(CMAKE_CXX_FLAGS MATCHES "sanitize=address")
     # Clang takes many minutes to instrument the vectors that Highway emulates without this.
@@ -37,8 +39,8 @@ function(spanstep_internal_target target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src
                              ${PROJECT_SOURCE_DIR}/include)
   target_compile_definitions(${target} PRIVATE ${SPANSTEP_KERNEL_FAMILY})
-  target_compile_options(${target} PRIVATE -fno-fast-math -fno-math-errno -ffp-contract=off
-                         -fexceptions)
+  target_compile_options(${target} PRIVATE ${SPANSTEP_PLAIN_CPU}
+                         "SHELL:-fno-fast-math -fno-math-errno -ffp-contract=off -fexceptions")
   # GCC 12 gives false alarms on every move of a std::variant that holds containers.
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON
@@ -52,7 +54,8 @@ function(spanstep_public_library target name c_name)
   set(includes $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_include_directories(${target} PUBLIC ${includes})
   target_compile_features(${target} INTERFACE cxx_std_20)
-  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name} VERSION ${PROJECT_VERSION}
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name} DEFINE_SYMBOL ""
+                        VERSION ${PROJECT_VERSION}
                         SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
                         ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                         LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
@@ -71,6 +74,12 @@ endfunction()
 # Highway get a namespace per instruction set, and the objects are always optimized, which inlines
 # what is left of the standard library, and kept out of link-time optimization.
 function(spanstep_add_kernels target)
+  # A host may define these for its own Eigen and Highway.
+  set(foreign EIGEN_USE_BLAS EIGEN_USE_LAPACKE EIGEN_USE_LAPACKE_STRICT EIGEN_USE_MKL_ALL
+              EIGEN_USE_MKL_VML EIGEN_GEMM_THREADPOOL EIGEN_DEFAULT_TO_ROW_MAJOR EIGEN_DONT_VECTORIZE
+              HWY_BASELINE_TARGETS HWY_DISABLED_TARGETS HWY_COMPILE_ALL_ATTAINABLE
+              HWY_COMPILE_ONLY_SCALAR HWY_COMPILE_ONLY_EMU128)
+  list(TRANSFORM foreign PREPEND -U)
   foreach(isa ${SPANSTEP_ISAS})
     set(objects ${target}_${isa})
     add_library(${objects} OBJECT ${ARGN})
@@ -80,7 +89,7 @@ function(spanstep_add_kernels target)
     target_compile_definitions(${objects} PRIVATE SPANSTEP_ISA=${isa} NDEBUG
                                Eigen=spanstep_eigen_${isa} hwy=spanstep_hwy_${isa})
     # GCC 12 warns about the undefined lanes within its own AVX-512 intrinsics.
-    target_compile_options(${objects} PRIVATE ${SPANSTEP_${isa}_FLAGS} -O2 -fno-lto
+    target_compile_options(${objects} PRIVATE ${SPANSTEP_${isa}_FLAGS} ${foreign} -O2 -fno-lto
                            -fno-strict-aliasing
                            $<$<AND:$<CXX_COMPILER_ID:GNU>,$<STREQUAL:${isa},avx512>>:-Wno-uninitialized>)
     set_target_properties(${objects} PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "exec/float_mode.h"
 #include "exec/views.h"
 
 namespace spanstep::internal {
@@ -40,6 +41,7 @@ using namespace internal;
 const char* name_of(const Rule& rule) { return definition_of(rule).name(rule); }
 
 void validate(const Rule& rule) {
+  const FloatMode mode(FloatMode::keep);
   check(name_of(rule), fields_of(bindable(rule)));
   definition_of(rule).check(rule);
 }

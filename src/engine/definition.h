@@ -41,6 +41,8 @@ struct StateSpec {
   Storage storage = Storage::moment;
   std::int64_t count = 1;
   bool is_square = false;  ///< A loaded value must not be negative.
+  /// An earlier tensor of the same shape, beside whose values this one's cannot be zero.
+  std::string_view square_of = {};
 };
 
 /// A kernel finds each tensor under its index here.

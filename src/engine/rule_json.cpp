@@ -37,4 +37,14 @@ Json rule_json(Rule rule, Precision precision) {
   return json;
 }
 
+std::vector<LoadReport::Change> changes(std::optional<GroupId> group, const Json& before,
+                                        const Json& after) {
+  std::vector<LoadReport::Change> result;
+  for (const auto& [name, value] : *before.as<Json::Object>()) {
+    LoadReport::Change change = {group, name, value.dump(), after.find(name)->dump()};
+    if (change.before != change.after) result.push_back(std::move(change));
+  }
+  return result;
+}
+
 }  // namespace spanstep::internal

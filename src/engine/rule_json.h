@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/json_options.h"
-#include "spanstep/state.h"
+#include "spanstep/optimizer.h"
 
 namespace spanstep::internal {
 
@@ -17,5 +17,9 @@ Rule read_rule(Rule rule, JsonOptions options, Precision& precision, const Field
 Rule amend_rule(const Rule& rule, const Precision& precision, const char* json);
 
 Json rule_json(Rule rule, Precision precision);
+
+/// The members that differ between two objects with the same names.
+std::vector<LoadReport::Change> changes(std::optional<GroupId> group, const Json& before,
+                                        const Json& after);
 
 }  // namespace spanstep::internal

@@ -1,5 +1,9 @@
 #include "exec/cpu.h"
 
+#if defined(SPANSTEP_X86_KERNELS)
+#include <cpuid.h>
+#endif
+
 #include "base/fail.h"
 
 namespace spanstep::internal {
@@ -9,9 +13,15 @@ constexpr std::array kSlowestFirst = {Isa::baseline, Isa::neon, Isa::avx2, Isa::
 
 bool runs(Isa isa) {
 #if defined(SPANSTEP_X86_KERNELS)
-  // These checks include the operating system's support. Every CPU with AVX2 has F16C.
+  // Clang 14 has no name for this one. A virtual machine takes microseconds to answer.
+  static const bool f16c = [] {
+    std::array<unsigned, 4> words = {};
+    auto& [eax, ebx, ecx, edx] = words;
+    return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+  }();
+  // These checks include the operating system's support.
   __builtin_cpu_init();
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+  const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
                     __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
   if (isa == Isa::avx2) return avx2;
   if (isa == Isa::avx512) {

@@ -8,21 +8,16 @@
 
 namespace spanstep::internal {
 
-/// For its lifetime: round to nearest, no traps, and subnormals flushed to zero. Moments decay into
-/// the subnormal range, where some CPUs are a hundred times slower, and a fixed mode makes results
-/// independent of the thread that computes them.
-class FloatMode {
+/// Sets this thread's floating-point control register, and restores it at the end of the scope.
+class ScopedMode {
  public:
-  enum Subnormals { flush, keep };
+  explicit ScopedMode(std::uint64_t mode) : saved_(read()) { write(mode); }
+  ScopedMode(const ScopedMode&) = delete;
+  ScopedMode& operator=(const ScopedMode&) = delete;
+  ~ScopedMode() { write(saved_); }
 
-  explicit FloatMode(Subnormals subnormals = flush) : saved_(read()) {
-    write(subnormals == flush ? kDefault | kFlush : kDefault);
-  }
-  FloatMode(const FloatMode&) = delete;
-  FloatMode& operator=(const FloatMode&) = delete;
-  ~FloatMode() { write(saved_); }
+  [[nodiscard]] std::uint64_t saved() const { return saved_; }
 
- private:
 #if defined(__SSE2__)
   static constexpr std::uint64_t kDefault = 0x1F80;  // MXCSR: all exceptions masked
   static constexpr std::uint64_t kFlush = 0x8040;    // FTZ and DAZ
@@ -44,7 +39,34 @@ class FloatMode {
   static void write(std::uint64_t /*mode*/) {}
 #endif
 
+ private:
   std::uint64_t saved_;
+};
+
+/// For its lifetime: round to nearest, no traps, and subnormals flushed to zero. Moments decay into
+/// the subnormal range, where some CPUs are a hundred times slower, and a fixed mode makes results
+/// independent of the thread that computes them. Whatever looks at a caller's numbers needs one, as
+/// the caller may trap on a NaN.
+class FloatMode {
+ public:
+  enum Subnormals { flush, keep };
+
+  explicit FloatMode(Subnormals subnormals = flush)
+      : mode_(ScopedMode::kDefault | (subnormals == flush ? ScopedMode::kFlush : 0)) {
+    if (outermost_ == nullptr) outermost_ = &mode_;
+  }
+  ~FloatMode() {
+    if (outermost_ == &mode_) outermost_ = nullptr;
+  }
+
+  /// The mode in which this thread entered the library.
+  static std::uint64_t of_caller() {
+    return outermost_ == nullptr ? ScopedMode::read() : outermost_->saved();
+  }
+
+ private:
+  static inline thread_local const ScopedMode* outermost_ = nullptr;
+  ScopedMode mode_;
 };
 
 }  // namespace spanstep::internal

@@ -38,7 +38,8 @@ Threads::Threads(int threads, Executor* executor)
     : executor_(executor), workers_(count_workers(threads, executor)) {}
 
 void Threads::fork(std::int64_t task_count, TaskFunction function, void* context) const {
-  const FloatMode mode(FloatMode::keep);  // Threads that start here inherit the mode for good.
+  // Threads that start here inherit the mode for good, and the host may use them too.
+  const ScopedMode mode(FloatMode::of_caller());
   if (executor_ != nullptr) {
     executor_->run(task_count, function, context);
     return;

@@ -32,7 +32,7 @@ class Threads {
       return;
     }
     const TaskFunction function = [](void* context, std::int64_t task, int worker) {
-      const FloatMode mode;
+      const ScopedMode mode(ScopedMode::kDefault | ScopedMode::kFlush);
       (*static_cast<Body*>(context))(task, worker);
     };
     fork(task_count, function, &body);

@@ -56,11 +56,12 @@ void check_readable(const ConstView& view, const Subject& subject) {
   if (reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0) {
     fail(subject, ": data is not aligned to its ", size_of(view.dtype), "-byte elements");
   }
+  std::int64_t span = 1;
   for (int axis = 0; axis < view.rank; ++axis) {
     std::int64_t reach = 0;
     if (__builtin_mul_overflow(view.shape[axis] - 1, view.strides[axis], &reach) ||
-        reach > kMaxElements || reach < -kMaxElements) {
-      fail(subject, ": stride ", view.strides[axis], " spans more than 2^44 elements");
+        reach > kMaxElements || reach < -kMaxElements || (span += std::abs(reach)) > kMaxElements) {
+      fail(subject, ": with stride ", view.strides[axis], " it spans more than 2^44 elements");
     }
   }
 }

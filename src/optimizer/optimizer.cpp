@@ -58,6 +58,20 @@ void Optimizer::set_output(ParamId param, const View& output) {
   registry_->set_output(registry_->index_of(param), output);
 }
 
+void Optimizer::follow(ParamId param, std::function<Location()> locate) {
+  registry_->follow(registry_->index_of(param), std::move(locate));
+}
+
+void Optimizer::set_lr(GroupId group, double lr) {
+  registry_->set_lr(registry_->index_of(group), lr);
+}
+
+void Optimizer::set_threads(int threads) {
+  OptimizerOptions next = options();
+  next.threads = threads;
+  set_options(next);
+}
+
 void Optimizer::set_rule(GroupId group, const Rule& rule) {
   registry_->set_rule(registry_->index_of(group), rule);
 }

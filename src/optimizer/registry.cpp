@@ -2,6 +2,7 @@
 
 #include "base/names.h"
 #include "engine/options.h"
+#include "engine/rule_json.h"
 #include "exec/cpu.h"
 #include "exec/views.h"
 
@@ -15,6 +16,14 @@ std::size_t index_within(Id id, std::size_t count, std::string_view kind) {
          kind, 's');
   }
   return static_cast<std::size_t>(id);
+}
+
+/// Such as "; buffer_capacity was 10".
+std::string differences(const Rule& before, const Rule& after) {
+  std::string result;
+  for (const auto& change : changes({}, rule_json(before, {}), rule_json(after, {})))
+    result += text("; ", change.option, " was ", change.before);
+  return result;
 }
 
 }  // namespace
@@ -126,8 +135,8 @@ void Registry::check_rule(std::size_t group, const Rule& rule) const {
         !same_tensors(entry.state, next)) {
       fail(name_of(rule), ": the new options would change the ", Subject{"state", entry.name},
            " from ", tensors_text(entry.state), " to ", tensors_text(next),
-           "; options that shape the state, such as buffer_capacity or whether row_norm_beta is "
-           "on, are fixed once a group has parameters");
+           "; options that shape the state are fixed once a group has parameters",
+           differences(target.rule, rule));
     }
     if (sharding_) sharding_->check_rule(id, rule);
   }
@@ -151,6 +160,28 @@ void Registry::adopt_rule(std::size_t group, Rule& rule) {
     }
   }
   if (sharding_) sharding_->agreement().group_changed(group);
+}
+
+void Registry::set_lr(std::size_t group, double lr) {
+  Rule& rule = groups_[group].rule;
+  check(name_of(rule), {{"lr", &lr}});
+  std::visit([&](auto& options) { options.lr = lr; }, rule);
+  if (sharding_) sharding_->agreement().group_changed(group);
+}
+
+void Registry::follow(std::size_t param, std::function<Location()> locate) {
+  params_[param].locate = std::move(locate);
+  follows_any_ = true;
+}
+
+void Registry::relocate(std::span<const BoundParam> params) {
+  if (!follows_any_) return;
+  for (const BoundParam& param : params) {
+    if (!params_[param.id].locate) continue;
+    const Location now = params_[param.id].locate();
+    set_weights(param.id, now.weights);
+    set_grad(param.id, now.gradient);
+  }
 }
 
 void Registry::set_grad(std::size_t param, const Gradient& gradient) {

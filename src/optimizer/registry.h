@@ -40,6 +40,7 @@ struct Parameter {
   bool gradient_is_writable = false;
   State state;
   Buffer memory = {};  ///< Empty if the state is the host's, or sharded.
+  std::function<Location()> locate = {};
   std::optional<ParamStats> stats = {};
   bool damaged = false;  ///< By a load whose file failed between its two readings.
 };
@@ -80,6 +81,8 @@ class Registry final : public Catalog {
   std::size_t add(std::size_t group, std::string_view name, const View& weights,
                   const Gradient& gradient, const State* host_state);
   void set_rule(std::size_t group, const Rule& rule);
+  void set_lr(std::size_t group, double lr);
+  void follow(std::size_t param, std::function<Location()> locate);
   void set_grad(std::size_t param, const Gradient& gradient);
   void set_weights(std::size_t param, const View& weights);
   void set_output(std::size_t param, const View& output);
@@ -105,6 +108,8 @@ class Registry final : public Catalog {
   void adopt_rule(std::size_t group, Rule& rule);
   void rebind(std::size_t param, const Binding& binding);
   void rebuild(std::size_t param);
+  /// Rebinds those of the parameters that are followed.
+  void relocate(std::span<const BoundParam> params);
 
   [[nodiscard]] ScratchNeeds scratch_needs() const;
   void reserve_scratch();
@@ -136,6 +141,7 @@ class Registry final : public Catalog {
   std::map<std::string_view, std::size_t> ids_;
   MemoryMap memory_map_{*this};
   std::int64_t damaged_count_ = 0;
+  bool follows_any_ = false;
 
   std::optional<ScratchNeeds> needs_ = ScratchNeeds();  ///< Empty if they must be counted anew.
   Buffer own_scratch_;

@@ -62,6 +62,7 @@ void Registry::save(std::span<std::byte> memory) const {
 }
 
 LoadReport Registry::load(const Source& source, const LoadOptions& options) {
+  const FloatMode mode(FloatMode::keep);
   checkpoint::Loader loader(*this, source, options);
   checkpoint::LoadPlan& plan = loader.plan();
   if (sharding_) {

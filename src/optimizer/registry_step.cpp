@@ -60,6 +60,7 @@ void Registry::begin(MakeCall make_call, Checks checks) {
 }
 
 void Registry::zero_grad() {
+  relocate(bound_);
   for (const Parameter& entry : params_) {
     if (entry.binding.gradient.rank > 0 && !entry.gradient_is_writable) {
       fail("zero_grad: the ", Subject{"gradient", entry.name}, " was bound as const");
@@ -88,7 +89,10 @@ StepReport Registry::check_gradients(double grad_scale) {
       [&] {
         return Call{"check_gradients", fields_of(step)};
       },
-      [&] { check("step", fields_of(step)); });
+      [&] {
+        check("step", fields_of(step));
+        relocate(bound_);
+      });
   const StepContext context = context_for(step);
   return inspect(context, sharding_ ? sharding_->average_gradients(context, bound_) : bound_, true);
 }
@@ -141,6 +145,7 @@ StepReport Registry::step(std::optional<ParamId> only, StepOptions step) {
         }
         check("step", fields_of(step));
         check_undamaged();
+        relocate(chosen);
         if (only) return memory_map_.check(id);
         memory_map_.check_all();
         memory_map_.check_outputs(sharding_ != nullptr);
@@ -174,6 +179,7 @@ StepReport Registry::step(std::optional<ParamId> only, StepOptions step) {
   }
   if (step.collect_stats) record_stats(context, chosen, work, step.grad_scale);
   report_.applied = true;
+  for (const BoundParam& whole : chosen) report_.stepped += has_stepped(whole) ? 1 : 0;
   return report_;
 }
 

@@ -33,16 +33,14 @@ struct Average {
   Scalar take = 1;
 };
 
-/// w <- keep * w + step * u
+/// w <- w + (step * u + loss * w). The decay joins the update before the one rounding that matters:
+/// as a factor of its own, a small one would round to 1.
 struct Descent {
   /// For w <- (1 - decay) w - step_size u.
-  static constexpr Descent by(double step_size, double decay) {
-    return {-step_size, 1 - decay, -decay};
-  }
+  static constexpr Descent by(double step_size, double decay) { return {-step_size, -decay}; }
 
   Scalar step = 0;
-  Scalar keep = 1;
-  Scalar loss = 0;  ///< keep - 1, without its cancellation
+  Scalar loss = 0;
 };
 
 /// The numbers of one step: those that every rule has, and a struct of the rule's own.

@@ -47,7 +47,6 @@ struct Line {
         changes(block.changes),
         grad_scale(block.scalars->grad_scale),
         descent(block.scalars->descent),
-        weight_factor(block.writes_change ? descent.loss : descent.keep),
         weight_share(block.writes_change ? 0.0 : 1.0),
         noise_step(block.noise.step * kGolden),
         noise_stride(block.noise.stride * kGolden),
@@ -77,8 +76,7 @@ struct Line {
   ChangeSums* changes;
   Scalar grad_scale;
   Descent descent;
-  Scalar weight_factor;
-  Scalar weight_share;  ///< The factor without decay.
+  Scalar weight_share;  ///< 0 if the change is what is written.
   std::uint32_t noise_step;
   std::uint32_t noise_stride;
   std::uint32_t noise_start;
@@ -155,19 +153,14 @@ class Cursor {
   [[nodiscard]] SPANSTEP_INLINE V work() const { return read(line_.work.start, DType::f32); }
   SPANSTEP_INLINE void set_work(V x) const { write(line_.work.start, DType::f32, x); }
 
-  /// The decayed weights, or only their decay if the change is what is written.
-  [[nodiscard]] SPANSTEP_INLINE V decayed(V w) const {
-    return hn::Mul(w, splat(line_.weight_factor));
-  }
+  /// What weight decay adds to `w`.
+  [[nodiscard]] SPANSTEP_INLINE V decay(V w) const { return hn::Mul(w, splat(descent.loss)); }
 
-  [[nodiscard]] SPANSTEP_INLINE V undecayed(V w) const {
-    return hn::Mul(w, splat(line_.weight_share));
-  }
-
-  SPANSTEP_INLINE void set_result(V result) const {
+  /// Adds `change` to the weights `w`.
+  SPANSTEP_INLINE void move(V change, V w) const {
+    const V result = hn::MulAdd(w, splat(line_.weight_share), change);
     if (kTypes == Types::mixed && line_.changes != nullptr) [[unlikely]] {
-      const V w = weights();
-      add_squares(live(hn::Sub(result, undecayed(w))), w, *line_.changes);
+      add_squares(live(change), w, *line_.changes);
     }
     const DType dtype = type(line_.target.dtype);
     if (dtype == DType::f32) {
@@ -183,7 +176,7 @@ class Cursor {
 
   /// The standard step along the direction `u`, from the weights `w`.
   SPANSTEP_INLINE void apply(V u, V w) const {
-    set_result(hn::MulAdd(u, splat(descent.step), decayed(w)));
+    move(hn::MulAdd(u, splat(descent.step), decay(w)), w);
   }
   SPANSTEP_INLINE void apply(V u) const { apply(u, weights()); }
 

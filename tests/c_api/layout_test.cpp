@@ -38,6 +38,22 @@ TEST_CASE("released C structs keep their layout on 64-bit targets") {
   MEMBER(spanstep_shard, first, 40, 24);
   MEMBER(spanstep_shard, size, 64, 24);
 
+  SIZE(spanstep_block, 56);
+  MEMBER(spanstep_block, count, 0, 8);
+  MEMBER(spanstep_block, step, 8, 8);
+  MEMBER(spanstep_block, lr, 16, 8);
+  MEMBER(spanstep_block, gradient, 24, 8);
+  MEMBER(spanstep_block, weights, 32, 8);
+  MEMBER(spanstep_block, state, 40, 8);
+  MEMBER(spanstep_block, direction, 48, 8);
+
+  SIZE(spanstep_custom_rule, 40);
+  MEMBER(spanstep_custom_rule, name, 0, 8);
+  MEMBER(spanstep_custom_rule, state_names, 8, 8);
+  MEMBER(spanstep_custom_rule, state_count, 16, 4);
+  MEMBER(spanstep_custom_rule, function, 24, 8);
+  MEMBER(spanstep_custom_rule, host, 32, 8);
+
   SIZE(spanstep_step_options, 24);
   MEMBER(spanstep_step_options, lr_scale, 0, 8);
   MEMBER(spanstep_step_options, grad_scale, 8, 8);

@@ -1,6 +1,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -183,6 +184,62 @@ TEST_CASE("paths that cannot be used are errors that name them") {
   CHECK(status(folder.path / "busy").permissions() == std::filesystem::perms(0640));
 }
 
+TEST_CASE("a save goes through links, and never replaces one") {
+  const ScratchFolder folder;
+  Network network = trained(1);
+  create_directory(folder.path / "runs");
+  create_symlink("runs/next", folder.path / "latest");
+  create_symlink("../first", folder.path / "runs/next");
+  network.optimizer.save(folder.path / "latest");
+  CHECK((is_symlink(folder.path / "latest") && is_symlink(folder.path / "runs/next")));
+  CHECK(network.optimizer.load(folder.path / "first").loaded == 9);
+
+  create_symlink("loop", folder.path / "loop");
+  check_error([&] { network.optimizer.save(folder.path / "loop"); }, {"loop", "symbolic links"},
+              ErrorCode::io);
+  CHECK(is_symlink(folder.path / "loop"));
+}
+
+TEST_CASE("a save keeps a file's mode and owner, and respects its protection") {
+  constexpr uid_t kOther = 54321;
+  const ScratchFolder folder;
+  const std::filesystem::path path = folder.path / "state";
+  Network network = trained(1);
+  network.optimizer.save(path);
+  permissions(path, std::filesystem::perms(0444));
+  const bool is_root = geteuid() == 0;
+  if (is_root) {
+    REQUIRE(chown(path.c_str(), kOther, kOther) == 0);
+    network.optimizer.save(path);
+    struct stat now = {};
+    stat(path.c_str(), &now);
+    CHECK((now.st_uid == kOther && now.st_gid == kOther && (now.st_mode & 0777) == 0444));
+    permissions(folder.path, std::filesystem::perms::all);
+    REQUIRE(seteuid(kOther) == 0);
+  }
+  check_error([&] { network.optimizer.save(path); }, {"state", "Permission denied"}, ErrorCode::io);
+  if (is_root) REQUIRE(seteuid(0) == 0);
+}
+
+TEST_CASE("another writer's second moment that has underflowed is refused") {
+  constexpr std::size_t kCount = 70000;
+  Rig rig({AdamW{}, {kCount}});
+  std::vector<Float16> data(2 * kCount + 1);
+  data.back() = to_f16(9);
+  const auto load = [&] {
+    rig.optimizer.load(safetensors_file(
+        R"({"w.exp_avg": {"dtype": "F16", "shape": [70000], "data_offsets": [0, 140000]},
+        "w.exp_avg_sq": {"dtype": "F16", "shape": [70000], "data_offsets": [140000, 280000]},
+        "w.step": {"dtype": "F16", "shape": [], "data_offsets": [280000, 280002]}})",
+        std::as_bytes(std::span(data))));
+  };
+  data[kCount - 1] = to_f16(5e-5F);
+  check_error(load, {"\"w\"", "exp_avg_sq", "underflowed"}, ErrorCode::mismatch);
+  data[2 * kCount - 1] = to_f16(1e-7F);
+  load();
+  CHECK(rig.optimizer.step_count(rig.param) == 9);
+}
+
 TEST_CASE("a save that is killed, or refused space, leaves a whole checkpoint") {
   const ScratchFolder folder;
   const std::filesystem::path path = folder.path / "state";
@@ -267,7 +324,7 @@ TEST_CASE("running out of memory at any allocation is a status, and changes noth
       REQUIRE(bool(everything() == before));
     }
   }
-  CHECK(text == std::string(R"({"left_out":[],"loaded":1})"));
+  CHECK(text == std::string(R"({"changed":[],"left_out":[],"loaded":1})"));
   const Bytes bytes = everything().first;
   ok(spanstep_optimizer_load_memory(optimizer, bytes.data(), std::ssize(bytes),
                                     R"({"partial": true})"));

@@ -202,5 +202,39 @@ TEST_CASE("stochastic rounding draws the bits that it drew for the stored checkp
   CHECK(mean(fresh.weights.values()) == -0x1.c42f14ccccccdp-8);
 }
 
+TEST_CASE("moments load between any two precisions") {
+  for (const DType from : kDTypes) {
+    Rig source({.rule = AdamW{}, .shape = {6, 5}, .weight_type = from});
+    source.advance(0, 3);
+    for (const DType to : kDTypes) {
+      for (const HalfWeights keeping : {HalfWeights::master_copy, HalfWeights::stochastic}) {
+        Rig target({AdamW{}, {6, 5}, {}, {.half_weights = keeping}, to});
+        CHECK(target.optimizer.load(saved(source.optimizer)).loaded == 1);
+        CHECK(read(target.optimizer.state(target.param)["exp_avg_sq"]) ==
+              read(source.optimizer.state(source.param)["exp_avg_sq"]));
+      }
+    }
+  }
+}
+
+TEST_CASE("a load reports the options that it changes, and one that loads nothing changes none") {
+  const Rig source({AdamW{.lr = 0.5}, {3}, {.max_grad_norm = 2.0}});
+  Rig target({AdamW{.lr = 0.25}, {3}});
+  std::vector<std::string> lines;
+  for (const auto& [group, option, before, after] :
+       target.optimizer.load(saved(source.optimizer)).changed) {
+    lines.insert(lines.end(),
+                 {group == target.group ? "group" : "optimizer", option, before, after});
+  }
+  CHECK(lines == std::vector<std::string>{"group", "lr", "0.25", "0.5", "optimizer",
+                                          "max_grad_norm", "null", "2"});
+  CHECK(target.optimizer.load(saved(source.optimizer)).changed.empty());
+
+  Network stranger;
+  stranger.add(stranger.optimizer.add_group(AdamW{}), "other", {3});
+  CHECK(stranger.optimizer.load(saved(source.optimizer), {.partial = true}).loaded == 0);
+  CHECK(!stranger.optimizer.options().max_grad_norm);
+}
+
 }  // namespace
 }  // namespace test

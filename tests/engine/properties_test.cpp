@@ -195,5 +195,35 @@ TEST_CASE("the caller's floating-point mode neither matters nor changes") {
   }
 }
 
+TEST_CASE("a decay below the weights' spacing still acts") {
+  for (auto [name, rule] : all_rules()) {
+    INFO(name);
+    // These add it to the gradient, where it is not small.
+    const auto* adam = std::get_if<AdamW>(&rule);
+    if (adam != nullptr ? adam->decay_mode == DecayMode::coupled : has_coupled_decay(rule))
+      continue;
+    const auto mean_after = [](Rule tried, double weight_decay) {
+      std::visit(
+          [&](auto& options) {
+            options.lr = 3e-5;
+            options.weight_decay = weight_decay;
+          },
+          tried);
+      Rig rig({tried, {32, 128}});
+      write(rig.weights.view, Values(4096, 1.2F));
+      const Values noise = gaussian(8192, 1);
+      for (std::int64_t step = 0; step < 200; ++step) {
+        rig.optimizer.set_grad(rig.param, matrix(&noise[step * 19], 32, 128));
+        rig.optimizer.step();
+      }
+      return mean(rig.weights.values());
+    };
+    const auto* muon = std::get_if<Muon>(&rule);
+    const double share = muon != nullptr && muon->cautious_decay ? 0.5 : 1;
+    const double decay = (mean_after(rule, 0) - mean_after(rule, 5e-4)) / (1.2 * 200 * 1.5e-8);
+    CHECK(std::abs(decay / share - 1) < 0.05);
+  }
+}
+
 }  // namespace
 }  // namespace test

@@ -184,5 +184,26 @@ TEST_CASE("schedules warm up, fall, and stay at their final scale") {
   check_error([] { WsdSchedule{2, 10, 9}(0); }, {"decay_steps is 9", "[0, 8]"});
 }
 
+TEST_CASE("set_lr and set_threads keep the other options") {
+  Trial trial = {
+      Muon{.lr = 1, .weight_decay = 0.3, .head_splits = 2}, {6, 5}, {.max_grad_norm = 0.1}};
+  Rig rig(trial);
+  rig.optimizer.set_lr(rig.group, 0.01);
+  rig.optimizer.set_threads(2);
+  check_error([&] { rig.optimizer.set_lr(rig.group, -1); }, {"muon: lr is -1"});
+  rig.advance(0, trial.steps);
+  std::get<Muon>(trial.rule).lr = 0.01;
+  CHECK(same_bits(rig.weights.values(), trial.run()));
+  CHECK((rig.optimizer.options().max_grad_norm == 0.1 && rig.optimizer.options().threads == 2));
+}
+
+TEST_CASE("a report counts the parameters that stepped") {
+  Rig rig({AdamW{}, {3}});
+  CHECK(rig.step({1, 2, 3}).stepped == 1);
+  CHECK(rig.step({1, 2, NAN}).stepped == 0);
+  rig.optimizer.set_grad(rig.param, {});
+  CHECK((rig.optimizer.step().applied && rig.optimizer.last_report().stepped == 0));
+}
+
 }  // namespace
 }  // namespace test

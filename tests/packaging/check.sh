@@ -31,7 +31,14 @@ case $way in
   find_package)
     configure C 'find_package(spanstep 0.1 REQUIRED)' -DCMAKE_PREFIX_PATH="$work/prefix"
     cmake --build out
-    out/consumer ;;
+    out/consumer
+    rm -r out
+    configure CXX 'find_package(spanstep 0.1 REQUIRED)
+      set_source_files_properties(consumer.c PROPERTIES LANGUAGE CXX)
+      add_link_options(-static-libstdc++)' -DCMAKE_PREFIX_PATH="$work/prefix"
+    cmake --build out
+    out/consumer
+    if readelf -d out/consumer | grep 'libstdc++'; then exit 1; fi ;;
   pkg_config)
     read -ra flags < <(pkg-config --cflags --libs spanstep)
     "$CC" -std=c99 -Wall -Wextra -Wpedantic -Werror consumer.c "${flags[@]}" -o plain
@@ -52,6 +59,7 @@ case $way in
         # On a CPU without AVX, one leaked instruction would be fatal.
         if [ "$simd" = -O0 ] && [ "$(uname -m)" = x86_64 ] && command -v qemu-x86_64; then
           qemu-x86_64 -cpu Nehalem $program
+          qemu-x86_64 -cpu Haswell,-f16c $program
         fi
       done
     done ;;
@@ -82,10 +90,20 @@ case $way in
     git -C origin add .
     git -C origin -c user.name=test -c user.email=test@localhost commit -qm copy
     # The host's flags reach the library's sources here, and must not break them.
-    configure C "include(FetchContent)
+    configure C "add_compile_options(-march=native)
+      add_compile_definitions(EIGEN_USE_BLAS)
+      include(FetchContent)
       FetchContent_Declare(spanstep GIT_REPOSITORY [[file://$work/origin]] GIT_TAG $(git -C origin rev-parse HEAD))
-      FetchContent_MakeAvailable(spanstep)" -DCMAKE_CXX_FLAGS='-ffast-math -fno-exceptions' \
-      -DSPANSTEP_UNITY=ON
+      FetchContent_MakeAvailable(spanstep)" -DCMAKE_CXX_FLAGS='-ffast-math -fno-exceptions'
     cmake --build out
-    out/consumer ;;
+    out/consumer
+    if nm "$(find out -name libspanstep.a)" | grep gemm_$; then exit 1; fi
+    # shellcheck disable=SC2046
+    if objdump -d $(find out -path '*_baseline.dir/*.o') | grep -c '%[yz]mm' ||
+      objdump -d $(find out -path '*_avx2.dir/*.o') | grep -c '%zmm'; then exit 1; fi
+    # The same objects make the shared library.
+    cmake -B out -DBUILD_SHARED_LIBS=ON
+    cmake --build out
+    out/consumer
+    "$source/tests/c_api/check_functions.sh" nm "$(find out -name libspanstep.so)" ;;
 esac

@@ -61,6 +61,8 @@ bool takes_flat(const Rule& rule) {
          internal::RuleNeeds::Whole::part_of_matrix;
 }
 
+bool has_coupled_decay(const Rule& rule) { return std::holds_alternative<Sgd>(rule); }
+
 std::vector<Shape> shapes_for(const Rule& rule) {
   std::vector<Shape> shapes = {{2, 1}, {10, 7}, {34, 34}, {5, 18, 37}, {300, 130}};
   if (!std::holds_alternative<Muon>(rule) && !std::holds_alternative<TiledMuon>(rule)) {

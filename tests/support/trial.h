@@ -22,6 +22,9 @@ std::vector<NamedRule> all_rules();
 
 bool takes_flat(const spanstep::Rule& rule);
 
+/// Whether its weight decay is always L2.
+bool has_coupled_decay(const spanstep::Rule& rule);
+
 /// Sizes at which the rule takes each of its paths: one task, many, and several phases.
 std::vector<Shape> shapes_for(const spanstep::Rule& rule);
 

@@ -93,7 +93,8 @@ int main(int argc, char** argv) {
     }
     options.lr_scale = 1 - (double)step / steps;
     spent -= seconds();
-    check(spanstep_optimizer_step(optimizer, &options, NULL));
+    const spanstep_status status = spanstep_optimizer_step(optimizer, &options, NULL);
+    if (status != SPANSTEP_SKIPPED) check(status); /* The guard's refusal is no error. */
     spent += seconds();
   }
   spanstep_optimizer_destroy(optimizer);

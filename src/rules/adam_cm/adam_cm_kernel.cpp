@@ -55,10 +55,9 @@ void adam_cm_kernel(const Block& block) {
     const V eps = at.splat(s.eps);
     const V below =
         s.round_bf16 ? round_bf16(hn::Add(round_bf16(root), round_bf16(eps))) : hn::Add(root, eps);
-    // The decay joins the step: at this rule's small rates, 1 - lr * weight_decay rounds to 1.
     const V w = at.weights();
     const V step = ratio(hn::Mul(sums.first, at.splat(at.descent.step)), below);
-    at.set_result(hn::Add(at.undecayed(w), hn::MulAdd(w, at.splat(at.descent.loss), step)));
+    at.move(hn::MulAdd(w, at.splat(at.descent.loss), step), w);
   });
 }
 

@@ -7,7 +7,8 @@
 namespace spanstep::internal {
 
 inline constexpr StateSpec kFirstMoment = {"exp_avg"};
-inline constexpr StateSpec kSecondMoment = {.name = "exp_avg_sq", .is_square = true};
+inline constexpr StateSpec kSecondMoment = {
+    .name = "exp_avg_sq", .is_square = true, .square_of = "exp_avg"};
 
 template <class Adam>
 Fields adam_fields(Adam& rule) {

@@ -26,10 +26,9 @@ void apply_work(const Block& block, float scale) {
     const V scaled = hn::Mul(at.work(), splat(scale));
     const V u = s.round_bf16 ? round_bf16(scaled) : scaled;
     const V w = at.weights();
-    V base = at.decayed(w);
-    if (s.cautious)
-      base = hn::IfThenElse(hn::Lt(hn::Mul(w, u), hn::Zero(kF)), at.undecayed(w), base);
-    at.set_result(hn::MulAdd(u, at.splat(at.descent.step), base));
+    V decay = at.decay(w);
+    if (s.cautious) decay = hn::IfThenZeroElse(hn::Lt(hn::Mul(w, u), hn::Zero(kF)), decay);
+    at.move(hn::MulAdd(u, at.splat(at.descent.step), decay), w);
   });
 }
 

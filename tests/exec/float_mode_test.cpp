@@ -1,0 +1,57 @@
+// The host's floating-point mode.
+#include "exec/float_mode.h"
+
+#include <cfenv>
+#include <cmath>
+
+#include "support/catch.h"
+#include "support/checkpoints.h"
+
+namespace test {
+namespace {
+
+using namespace spanstep;
+using namespace spanstep::internal;
+
+/// Sees the mode that a thread would inherit if it started now.
+struct Watcher final : Executor {
+  [[nodiscard]] int workers() const override { return 2; }
+  void run(std::int64_t task_count, TaskFunction function, void* context) override {
+    mode = ScopedMode::read();
+    for (std::int64_t task = 0; task < task_count; ++task) function(context, task, 0);
+  }
+
+  std::uint64_t mode = 0;
+};
+
+TEST_CASE("a pool that a step starts inherits the caller's mode") {
+  for (const std::uint64_t flush : {ScopedMode::kFlush, std::uint64_t{0}}) {
+    Watcher watcher;
+    Rig rig({AdamW{}, {100000}, {.executor = &watcher}});
+    const ScopedMode host(ScopedMode::kDefault | flush);
+    rig.advance(0, 1);
+    CHECK((watcher.mode & ScopedMode::kFlush) == flush);
+  }
+}
+
+TEST_CASE("a host that traps on NaN gets the usual errors") {
+  Rig rig({AdamW{}, {1}});
+  const Values values = {NAN, 1, 1};
+  const Bytes file = safetensors_file(
+      R"({"w.exp_avg": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]},
+      "w.exp_avg_sq": {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]},
+      "w.step": {"dtype": "F32", "shape": [1], "data_offsets": [8, 12]}})",
+      std::as_bytes(std::span(values)));
+  const ScopedMode restore(ScopedMode::read());
+  feenableexcept(FE_INVALID | FE_OVERFLOW | FE_DIVBYZERO);
+  check_error([&] { validate(AdamW{.lr = NAN}); }, {"lr is nan"});
+  check_error([&] { validate(Muon{.coefficients = std::vector<NsStep>{{9, 9, 9}}}); }, {"muon"});
+  check_error([&] { rig.optimizer.set_lr(rig.group, NAN); }, {"lr is nan"});
+  check_error([&] { rig.optimizer.step({.lr_scale = NAN}); }, {"lr_scale is nan"});
+  check_error([&] { rig.optimizer.load(file); }, {"not finite"}, ErrorCode::mismatch);
+  CHECK(!rig.step({NAN}).applied);
+  fedisableexcept(FE_ALL_EXCEPT);
+}
+
+}  // namespace
+}  // namespace test
