@@ -71,6 +71,16 @@ TEST_CASE("lists of coefficients that cannot work are refused") {
   check_error([&] { with({}); }, {"coefficients is an empty list"});
   check_error([&] { with({{1, NAN, 0}}); }, {"coefficients is nan"});
   check_error([&] { with({{3.4445, 4.7750, 2.0315}}); }, {"diverge"});
+  const auto once = [](const NsStep& step) {
+    validate(Muon{.ns_steps = 1, .coefficients = std::vector{step}});
+  };
+  check_error([&] { once({4.0098, -7.0585, 2.4635}); }, {"uphill", "negative"});
+  check_error([&] { once({-1, 0, 0}); }, {"uphill"});
+  // Negative only between 0.7064 and 0.7078.
+  check_error([&] { once({0.999996, -4, 4}); }, {"uphill"});
+  CHECK_NOTHROW(once({1.000004, -4, 4}));
+  // The first step is harmless; the second meets the 1.26 that it leaves.
+  check_error([&] { with({{3.4445, -4.7750, 2.0315}, {1.2, -1, 0}}); }, {"uphill"});
   Rig rig({Muon{}, {2, 2}});
   check_error([&] { rig.optimizer.set_rule(rig.group, Muon{.row_norm_beta = 0.9}); },
               {"row_norm_beta"});

@@ -31,6 +31,34 @@ constexpr auto kPolarExpress = [] {
   return steps;
 }();
 
+struct Interval {
+  double low = 0;
+  double high = 0;
+};
+
+/// All that a step makes of `values`, which include 0. The extremes are at its ends, or
+/// where the derivative a + 3b x^2 + 5c x^4 is zero; samples would miss a narrow dip.
+Interval image(const NsStep& step, const Interval& values) {
+  const auto [a, b, c] = step;
+  Interval result;
+  const auto include = [&](double x) {
+    if (x < values.low || x > values.high) return;
+    const double y = x * (step[0] + x * x * (step[1] + x * x * step[2]));
+    result = {std::min(result.low, y), std::max(result.high, y)};
+  };
+  include(values.low);
+  include(values.high);
+  const double discriminant = 9 * b * b - 20 * a * c;
+  if (discriminant < 0) return result;
+  const double q = -(3 * b + std::copysign(std::sqrt(discriminant), b)) / 2;
+  for (const double square : {c == 0 ? 0 : q / (5 * c), q == 0 ? 0 : a / q}) {
+    if (square <= 0) continue;
+    include(std::sqrt(square));
+    include(-std::sqrt(square));
+  }
+  return result;
+}
+
 }  // namespace
 
 std::span<const NsStep> polynomials_of(const NsCoefficients& coefficients) {
@@ -41,19 +69,18 @@ std::span<const NsStep> polynomials_of(const NsCoefficients& coefficients) {
 
 void check_convergence(const Muon& rule) {
   const auto& list = rule.coefficients.list;
+  if (!list) return;
   // Rounding leaves a normalized matrix with singular values a little above 1.
-  const double top = rule.arithmetic == Arithmetic::bf16 ? 1.005 : 1 + 1e-6;
-  for (int sample = 1; list && sample <= 64; ++sample) {
-    const double start = top * sample / 64;
-    double x = start;
-    for (std::int64_t step = 0; step < rule.ns_steps; ++step) {
-      const auto [a, b, c] = (*list)[std::min(step, std::ssize(*list) - 1)];
-      x *= a + x * x * (b + x * x * c);
-      if (std::abs(x) > 100) {
-        fail("muon: the coefficients diverge: step ", step + 1, " takes a singular value of ",
-             start, " to ", x);
-      }
-    }
+  Interval values = {0, rule.arithmetic == Arithmetic::bf16 ? 1.005 : 1 + 1e-6};
+  for (std::int64_t step = 0; step < rule.ns_steps; ++step) {
+    values = image((*list)[std::min(step, std::ssize(*list) - 1)], values);
+    if (const double far = values.high > -values.low ? values.high : values.low;
+        std::abs(far) > 100)
+      fail("muon: the coefficients diverge: step ", step + 1, " takes a singular value to ", far);
+  }
+  if (values.low < 0) {
+    fail("muon: the coefficients would step uphill: with ns_steps ", rule.ns_steps,
+         ", they turn a singular value negative, as far as ", values.low);
   }
 }
 

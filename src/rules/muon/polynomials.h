@@ -14,7 +14,7 @@ inline constexpr std::array<const char*, 2> kNsPresetNames = {"jordan", "polar_e
 /// The last one repeats.
 std::span<const NsStep> polynomials_of(const NsCoefficients& coefficients);
 
-/// Throws if a custom list would blow the update up.
+/// Throws if a custom list would blow the update up, or turn a part of it round.
 void check_convergence(const Muon& rule);
 
 }  // namespace spanstep::internal
