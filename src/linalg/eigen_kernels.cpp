@@ -25,7 +25,7 @@ Mapped<kOrder> window(float* start, std::int64_t rows, std::int64_t columns, std
 // Always one patch at a time, so that an element's bits do not depend on the region, and in passes
 // whose panels Eigen packs on the stack.
 void multiply_eigen(const Product& p, const Region& region) {
-  constexpr std::int64_t kPassDepth = 256;
+  constexpr std::int64_t kPassDepth = 128;
   for (std::int64_t row = region.row; row < region.row_end; row += kPatch) {
     const std::int64_t end =
         p.symmetric ? least(region.column_end, row + kPatch) : region.column_end;
@@ -43,8 +43,8 @@ void multiply_eigen(const Product& p, const Region& region) {
           out.noalias() +=
               window<Eigen::RowMajor>(element(p.a, row, start), kPatch, depth, p.a.stride) * b;
         }
+        end_pass(p, row, column, start + depth);
       }
-      finish_patch(p, row, column);
     }
   }
 }

@@ -7,6 +7,18 @@ namespace spanstep::internal {
 /// The side of a region whose operands stay in L2 while it is computed.
 inline constexpr std::int64_t kLargestRegion = 128;
 
+/// `MatrixKernels::scale` for a thin matrix, which has no padding to read or write.
+inline void scale_thin(const kernels::Scaling& s, const kernels::Region& region) {
+  for (std::int64_t i = region.row; i < region.row_end; ++i) {
+    for (std::int64_t j = region.column; j < region.column_end; ++j) {
+      float x = s.factor * s.in.data[s.transposed ? j * s.in.stride + i : i * s.in.stride + j];
+      if (s.row_factors != nullptr) x *= s.row_factors[i];
+      if (s.column_factors != nullptr) x *= s.column_factors[j];
+      s.out.data[i * s.out.stride + j] = s.round_bf16 ? to_float(to_bf16(x)) : x;
+    }
+  }
+}
+
 /// Cuts results into regions, one task each. `Runner` has isa(), workers() and
 /// run(count, cost, body), which calls body(task) for each task.
 template <class Runner>
@@ -22,7 +34,10 @@ struct MatrixEngine {
 
   void scale(const kernels::Scaling& scaling, std::int64_t rows, std::int64_t columns) const {
     for_each_region(rows, columns, 1, [&](const kernels::Region& region) {
-      kernels::matrix_kernels(runner.isa()).scale(scaling, region);
+      if (!is_thin(rows, columns))
+        return kernels::matrix_kernels(runner.isa()).scale(scaling, region);
+      scale_thin(scaling, {region.row, std::min(rows, region.row_end), region.column,
+                           std::min(columns, region.column_end)});
     });
   }
 

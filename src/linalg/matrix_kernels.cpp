@@ -42,10 +42,6 @@ template <int kRows, bool kTransposed, bool kLooksAhead = false>
     }
   };
   each_sum([](V& sum, int, std::int64_t) SPANSTEP_LAMBDA { sum = hn::Zero(kF); });
-  if (pass.resumes) {
-    each_sum([&](V& sum, int i, std::int64_t j)
-                 SPANSTEP_LAMBDA { sum = load(out + i * out_stride + j); });
-  }
   std::int64_t left = pass.depth;
   do {
     each_sum([&](V& sum, int i, std::int64_t j)
@@ -54,6 +50,10 @@ template <int kRows, bool kTransposed, bool kLooksAhead = false>
     a += along;
     b += b_stride;
   } while (--left > 0);
+  if (pass.resumes) {
+    each_sum([&](V& sum, int i, std::int64_t j)
+                 SPANSTEP_LAMBDA { sum = hn::Add(sum, load(out + i * out_stride + j)); });
+  }
   each_sum([&](V& sum, int i, std::int64_t j)
                SPANSTEP_LAMBDA { store(sum, out + i * out_stride + j); });
 }
@@ -87,7 +87,7 @@ void multiply_region(const Product& p, const Region& region) {
         // The next patch of the result.
         for (std::int64_t i = 0; i < kPatch; ++i) prefetch(pass.out + (kPatch + i) * p.out.stride);
         accumulate_patch<kTransposed>(pass);
-        if (start + pass.depth == p.depth) finish_patch(p, row, column);
+        end_pass(p, row, column, start + pass.depth);
       }
     }
   }
@@ -97,6 +97,26 @@ void multiply_region(const Product& p, const Region& region) {
 void multiply_highway(const Product& product, const Region& region) {
   product.a_transposed ? multiply_region<true>(product, region)
                        : multiply_region<false>(product, region);
+}
+
+// Highway's baseline may be one lane wide, where Eigen still has SSE2.
+constexpr auto kFaster = HWY_NATIVE_FMA && kLanes > 1 ? multiply_highway : multiply_eigen;
+
+void multiply(const Product& product, const Region& region) {
+  if (product.out.stride >= kPatch) return kFaster(product, region);
+  // Whole patches of a thin result would overlap, so each is computed aside.
+  alignas(64) float patch[kPatch * kPatch];
+  Product part = product;
+  part.out = {patch, kPatch};
+  for (std::int64_t row = region.row; row < region.row_end; row += kPatch) {
+    part.a.data = element(product.a, row, 0);
+    if (product.addend.data != nullptr) part.addend.data = element(product.addend, row, 0);
+    kFaster(part, {0, kPatch, 0, kPatch});
+    for (std::int64_t j = 0; j < product.out.stride; ++j) {
+      for (std::int64_t i = 0; i < kPatch; ++i)
+        *element(product.out, row + i, j) = patch[i * kPatch + j];
+    }
+  }
 }
 
 void scale(const Scaling& scaling, const Region& region) {
@@ -118,25 +138,25 @@ void scale(const Scaling& scaling, const Region& region) {
 void square_sums(const Matrix& matrix, bool of_columns, std::int64_t first, std::int64_t length,
                  float* sums) {
   for (std::int64_t i = first; i < first + kPatch; i += of_columns ? kLanes : 1) {
-    V sum = hn::Zero(kF);
+    Wide sum;
     for (std::int64_t k = 0; k < length; k += of_columns ? 1 : kLanes) {
       const V x = of_columns ? load(element(matrix, k, i))
                              : first_lanes(load(element(matrix, i, k)), least(kLanes, length - k));
-      sum = hn::MulAdd(x, x, sum);
+      sum.add_square(Wide(x));
     }
     if (of_columns) {
-      store(sum, sums + i);
+      double lanes[kLanes];
+      sum.store_to(lanes);
+      for (std::int64_t j = 0; j < kLanes; ++j) sums[i + j] = static_cast<float>(lanes[j]);
     } else {
-      sums[i] = static_cast<float>(Wide(sum).total());
+      sums[i] = static_cast<float>(sum.total());
     }
   }
 }
 
 }  // namespace
 
-// Highway's baseline may be one lane wide, where Eigen still has SSE2.
-const MatrixKernels kMatrixKernels = {
-    HWY_NATIVE_FMA && kLanes > 1 ? multiply_highway : multiply_eigen, multiply_highway,
-    multiply_eigen, scale, square_sums};
+const MatrixKernels kMatrixKernels = {multiply, multiply_highway, multiply_eigen, scale,
+                                      square_sums};
 
 }  // namespace spanstep::internal::kernels::SPANSTEP_ISA

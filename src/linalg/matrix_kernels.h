@@ -1,7 +1,8 @@
 // Products of the row-major float32 scratch matrices of the Newton-Schulz iteration.
 //
 // Both sides of every matrix are padded to whole patches. Padding may hold anything: it reaches
-// only the padding of a result.
+// only the padding of a result. A thin matrix has a stride below `kPatch`, so the padding of each
+// of its rows is the rows after it.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +13,10 @@ namespace spanstep::internal::kernels {
 
 /// The side of a patch: a row of one is a cache line.
 inline constexpr std::int64_t kPatch = 16;
+
+/// A sum is taken in short passes, which are added in float32 up to this depth. The error of such a
+/// sum grows with its length, and the iteration magnifies it a thousandfold.
+inline constexpr std::int64_t kStretch = 2048;
 
 struct Matrix {
   float* data = nullptr;
@@ -41,6 +46,8 @@ struct Product {
   float beta = 0;
   float diagonal = 0;
   bool round_bf16 = false;  ///< Rounds the product, the addend's term and their sum.
+  /// Optional: room shaped like `out`, where stretches of the depth are added in double.
+  double* totals = nullptr;
 };
 
 /// out = factor * in, or its transpose.
@@ -57,7 +64,7 @@ struct Scaling {
 
 /// An element of a result has the same bits whichever region computes it.
 struct MatrixKernels {
-  /// The faster of the two below on this instruction set.
+  /// The faster of the two below on this instruction set. It alone takes a thin `out`.
   void (*multiply)(const Product& product, const Region& region);
   void (*multiply_highway)(const Product& product, const Region& region);
   void (*multiply_eigen)(const Product& product, const Region& region);

@@ -27,6 +27,18 @@ constexpr std::int64_t padded_stride(std::int64_t side) {
   return padded(side) <= 2 * kernels::kPatch ? padded(side) : padded(side) | kernels::kPatch;
 }
 
+/// Up to this length, padding a short side costs too little memory to avoid.
+inline constexpr std::int64_t kLongestPadded = 256;
+
+/// Whether the short side goes without padding, which would take more room than the values.
+constexpr bool is_thin(std::int64_t rows, std::int64_t columns) {
+  return 2 * std::min(rows, columns) <= kernels::kPatch && std::max(rows, columns) > kLongestPadded;
+}
+
+constexpr std::int64_t stride_of(std::int64_t rows, std::int64_t columns) {
+  return is_thin(rows, columns) && columns < rows ? columns : padded_stride(columns);
+}
+
 /// In the units of `Threads::run`, for one piece of [1, rows, columns].
 inline std::int64_t iteration_cost(const Iteration& iteration, const Extents& piece) {
   const auto area = static_cast<double>(padded(piece[1]) * padded(piece[2]));
@@ -39,8 +51,12 @@ inline std::int64_t iteration_cost(const Iteration& iteration, const Extents& pi
 struct PieceScratch {
   PieceScratch(Arena& arena, const Extents& piece) {
     const auto [small, large] = std::minmax(piece[1], piece[2]);
+    // No piece needs more than a larger one, as a tile at the edge gets the room of a whole tile.
     const std::int64_t area =
-        std::max(padded(large) * padded_stride(small), padded(small) * padded_stride(large));
+        is_thin(small, large)
+            ? std::max(small * padded_stride(large) + kernels::kPatch,
+                       kernels::kPatch * padded_stride(kLongestPadded))
+            : std::max(padded(large) * padded_stride(small), padded(small) * padded_stride(large));
     for (float*& array : wholes) array = arena.take<float>(area);
     for (float*& array : squares) array = arena.take<float>(padded(small) * padded_stride(small));
     row_factors = arena.take<float>(padded(piece[1]));
@@ -62,12 +78,12 @@ class NewtonSchulz {
       : engine_(engine),
         height_(height),
         side_(side),
-        y_{scratch.wholes[0], padded_stride(side)},
+        y_{scratch.wholes[0], stride_of(height, side)},
         next_y_{scratch.wholes[1], y_.stride},
-        g_{scratch.squares[0], y_.stride},
-        z_{scratch.squares[1], y_.stride},
-        q_{scratch.squares[2], y_.stride},
-        spare_{scratch.squares[3], y_.stride} {}
+        g_{scratch.squares[0], padded_stride(side)},
+        z_{scratch.squares[1], g_.stride},
+        q_{scratch.squares[2], g_.stride},
+        spare_{scratch.squares[3], g_.stride} {}
 
   /// Returns the result, which is in one of the two wholes.
   kernels::Matrix run(const Iteration& iteration) {
@@ -95,8 +111,15 @@ class NewtonSchulz {
 
  private:
   [[nodiscard]] kernels::Product gram(const kernels::Matrix& out) const {
-    return {
-        .out = out, .a = y_, .b = y_, .depth = height_, .a_transposed = true, .symmetric = true};
+    // The next Y is free until G is known, and has room for the totals of any long matrix.
+    const bool is_long = height_ > std::max(kernels::kStretch, 2 * padded(side_));
+    return {.out = out,
+            .a = y_,
+            .b = y_,
+            .depth = height_,
+            .a_transposed = true,
+            .symmetric = true,
+            .totals = is_long ? reinterpret_cast<double*>(next_y_.data) : nullptr};
   }
 
   /// All the squares are polynomials in one G, so they commute and their products are symmetric.

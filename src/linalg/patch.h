@@ -62,4 +62,25 @@ SPANSTEP_INLINE void finish_patch(const Product& p, std::int64_t row, std::int64
   if (row != column && p.symmetric) transpose_patch(p.out, p.out, row, column);
 }
 
+/// Moves a patch of `out` into the totals, and after the last stretch moves those back.
+[[gnu::noinline]] inline void end_stretch(const Product& p, std::int64_t row, std::int64_t column,
+                                          std::int64_t done) {
+  for (std::int64_t i = row; i < row + kPatch; ++i) {
+    float* sums = element(p.out, i, column);
+    double* totals = p.totals + i * p.out.stride + column;
+    for (std::int64_t j = 0; j < kPatch; ++j) {
+      totals[j] = (done > kStretch ? totals[j] : 0) + sums[j];
+      sums[j] = done == p.depth ? static_cast<float>(totals[j]) : 0;
+    }
+  }
+}
+
+/// Follows each pass that has added to a patch of `out`. The depth up to `done` is summed.
+SPANSTEP_INLINE void end_pass(const Product& p, std::int64_t row, std::int64_t column,
+                              std::int64_t done) {
+  if (p.totals != nullptr && (done == p.depth || done % kStretch == 0))
+    end_stretch(p, row, column, done);
+  if (done == p.depth) finish_patch(p, row, column);
+}
+
 }  // namespace spanstep::internal::kernels::SPANSTEP_ISA

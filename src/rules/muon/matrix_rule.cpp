@@ -41,7 +41,7 @@ void update_piece(const Orthogonalization& method, const BoundParam& param, std:
   const PieceScratch scratch(arena, piece.size);
 
   // `work` holds the piece as it is walked: by rows or by columns.
-  kernels::Matrix work = {scratch.wholes[1], padded_stride(length)};
+  kernels::Matrix work = {scratch.wholes[1], stride_of(lines, length)};
   const Tiling strips = Tiling::of_volume(param.oriented(piece.size));
   const auto for_each_strip = [&](Touch touch, auto body) {
     runner.stream(strips.count(), values, [&](std::int64_t task, BlockLoader& loader) {
@@ -66,7 +66,7 @@ void update_piece(const Orthogonalization& method, const BoundParam& param, std:
   const std::int64_t side = std::min(lines, length);
   const std::int64_t height = std::max(lines, length);
   MatrixEngine<Runner> engine = {runner};
-  engine.scale({{scratch.wholes[0], padded_stride(side)},
+  engine.scale({{scratch.wholes[0], stride_of(height, side)},
                 work,
                 normalizer(method, squares),
                 turned,
