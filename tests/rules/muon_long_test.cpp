@@ -26,6 +26,14 @@ Values gradient_of(Kind kind, const Shape& shape) {
   return all;
 }
 
+/// The row rules add in float32 within parts of 16,384 values, and the parts in double. So their
+/// error does not grow with the row, but a part's roundings can all lean one way.
+double bound_of(const Rule& rule) {
+  const bool sums_parts =
+      std::holds_alternative<Rmnp>(rule) || std::holds_alternative<RowBlendAdamW>(rule);
+  return sums_parts ? 16384 * 0x1p-24 / 4 : tolerance_of(rule);
+}
+
 /// One step from zero, on every instruction set. The second run has other threads.
 void check_step(const Rule& rule, const Shape& shape, Kind kind,
                 Layout layout = Layout::row_major) {
@@ -42,7 +50,7 @@ void check_step(const Rule& rule, const Shape& shape, Kind kind,
       return weights.values();
     };
     const Values alone = step(1);
-    CHECK(relative_error(alone, exact, {}) < tolerance_of(rule));
+    CHECK(relative_error(alone, exact, {}) < bound_of(rule));
     CHECK(same_bits(step(3), alone));
   }
 }
@@ -54,6 +62,17 @@ TEST_CASE("sums over a long side keep their precision") {
   check_step(Muon{}, {8, 50257}, Kind::signs);
   check_step(kPolarExpress, {20011, 17}, Kind::signs, Layout::column_major);
   check_step(TiledMuon{.tile_size = 300000}, {1, 300000}, Kind::constant);
+}
+
+/// The other rules that sum along a row, a column or a whole parameter.
+const std::vector<Rule> kSummingRules = {
+    Rmnp{}, RowBlendAdamW{.row_blend = 1, .row_blend_warmup_steps = 1}, Adafactor{.eps2 = 1}};
+
+TEST_CASE("every rule's sums over a long row keep their precision") {
+  for (const Rule& rule : kSummingRules) {
+    check_step(rule, {1, 400000}, Kind::signs);
+    check_step(rule, {2, 70000}, Kind::constant, Layout::column_major);
+  }
 }
 
 TEST_CASE("NorMuon's sums over a long row keep their precision") {
@@ -121,6 +140,7 @@ TEST_CASE("sums over sides of millions keep their precision", "[.millions]") {
     for (const Kind kind : {Kind::constant, Kind::signs, Kind::rank_one, Kind::gaussian}) {
       check_step(Muon{}, shape, kind);
       check_step(kPolarExpress, shape, kind);
+      for (const Rule& rule : kSummingRules) check_step(rule, shape, kind);
     }
   }
 }
