@@ -19,7 +19,8 @@ endif()
 list(TRANSFORM suites REPLACE "\\.cpp$" "")
 
 add_library(spanstep_test_support OBJECT support/allocations.cpp support/exact.cpp
-            support/golden.cpp support/main.cpp support/tensor.cpp support/trial.cpp)
+            support/golden.cpp support/gradients.cpp support/main.cpp support/tensor.cpp
+            support/trial.cpp)
 spanstep_internal_target(spanstep_test_support)
 target_include_directories(spanstep_test_support PUBLIC .)
 target_include_directories(spanstep_test_support SYSTEM PUBLIC ${SPANSTEP_EIGEN_DIR}

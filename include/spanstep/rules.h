@@ -24,9 +24,14 @@ enum class DecayMode {
   coupled,    ///< L2: weight_decay * w joins the gradient, as in torch.optim.Adam.
 };
 
-/// `bf16` rounds wherever the PyTorch original does. It is there to reproduce that program, and is
-/// neither faster nor more accurate.
-enum class Arithmetic { f32, bf16 };
+enum class Arithmetic {
+  f32,
+  /// Rounds wherever the PyTorch original does. It is there to reproduce that program, and is
+  /// neither faster nor more accurate.
+  bf16,
+  /// For Muon alone: its products in 16-bit integers. Faster on x86, and within 1% of `f32`.
+  i16,
+};
 
 /// Adam with decoupled weight decay (Loshchilov and Hutter). For any shape.
 struct AdamW {
@@ -50,8 +55,15 @@ enum class MuonScale {
 /// (a, b, c) of one Newton-Schulz step X <- a X + (b A + c A^2) X, with A = X X^T.
 using NsStep = std::array<double, 3>;
 
-/// `polar_express` (Amsel et al.) gets nearer to orthogonal in the same steps.
-enum class NsPreset { jordan, polar_express };
+/// `polar_express` (Amsel et al.) gets nearer to orthogonal in the same steps. `cubic5` (arXiv
+/// 2606.00371) has cheaper steps, and lifts the smallest singular values less.
+enum class NsPreset { jordan, polar_express, cubic5 };
+
+/// What X is divided by before the first step.
+enum class NsNormalization {
+  frobenius,  ///< |X|
+  schatten4,  ///< sqrt(|X X^T|): nearer to the largest singular value, which saves about a step.
+};
 
 /// A preset, or a list whose last step repeats.
 // Not a std::variant: in libstdc++ 12, a copy of that one is undefined if memory runs out.
@@ -82,6 +94,7 @@ struct Muon {
   std::optional<double> row_norm_beta = {};
   /// Decays only the weights that the update also moves toward zero.
   bool cautious_decay = false;
+  NsNormalization normalization = NsNormalization::frobenius;
 };
 
 /// Momentum, partly orthogonalized tile by tile, at a cost per weight that does not grow with the

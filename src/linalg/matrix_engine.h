@@ -23,6 +23,8 @@ inline void scale_thin(const kernels::Scaling& s, const kernels::Region& region)
 /// run(count, cost, body), which calls body(task) for each task.
 template <class Runner>
 struct MatrixEngine {
+  static constexpr bool kInIntegers = false;
+
   const Runner& runner;
 
   void multiply(const kernels::Product& product, std::int64_t rows, std::int64_t columns) const {
@@ -38,6 +40,15 @@ struct MatrixEngine {
         return kernels::matrix_kernels(runner.isa()).scale(scaling, region);
       scale_thin(scaling, {region.row, std::min(rows, region.row_end), region.column,
                            std::min(columns, region.column_end)});
+    });
+  }
+
+  /// sums[i] = the sum of squares of row i, or of column i. `sums` has room for whole patches.
+  void square_sums(const kernels::Matrix& matrix, bool of_columns, std::int64_t count,
+                   std::int64_t length, float* sums) const {
+    runner.run(divide_up(count, kernels::kPatch), count * length, [&](std::int64_t task) {
+      kernels::matrix_kernels(runner.isa())
+          .square_sums(matrix, of_columns, task * kernels::kPatch, length, sums);
     });
   }
 

@@ -131,6 +131,8 @@ void scale(const Scaling& scaling, const Region& region) {
         if (s.column_factors != nullptr) x = hn::Mul(x, load(s.column_factors + column + j));
         return s.round_bf16 ? round_bf16(x) : x;
       });
+      if (s.diagonal == 0 || row != column) continue;
+      for (std::int64_t i = row; i < row + kPatch; ++i) *element(s.out, i, i) += s.diagonal;
     }
   }
 }

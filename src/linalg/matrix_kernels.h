@@ -50,7 +50,7 @@ struct Product {
   double* totals = nullptr;
 };
 
-/// out = factor * in, or its transpose.
+/// out = factor * in + diagonal * I, or its transpose.
 struct Scaling {
   Matrix out = {};
   Matrix in = {};
@@ -60,6 +60,7 @@ struct Scaling {
   /// At most one of these: a further factor for each row of `out`, or for each column.
   const float* row_factors = nullptr;
   const float* column_factors = nullptr;
+  float diagonal = 0;  ///< For squares.
 };
 
 /// An element of a result has the same bits whichever region computes it.

@@ -6,19 +6,35 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "exec/grid.h"
-#include "linalg/matrix_kernels.h"
+#include "linalg/integer_kernels.h"
 #include "spanstep/rules.h"
 
 namespace spanstep::internal {
 
 struct Iteration {
+  [[nodiscard]] const NsStep& at(std::int64_t step) const {
+    return polynomials[std::min<std::size_t>(step, polynomials.size() - 1)];
+  }
+
   std::int64_t steps = 0;
   std::span<const NsStep> polynomials = {};  ///< The last one repeats.
-  bool round_bf16 = false;
+  Arithmetic arithmetic = Arithmetic::f32;
+  NsNormalization normalization = NsNormalization::frobenius;
+  bool may_stay_small = true;  ///< Allows the Gram iteration.
 };
+
+/// Below this short side, packing costs more than integer products save.
+inline constexpr std::int64_t kLeastIntegerSide = 64;
+
+constexpr bool takes_integers(const Iteration& iteration, const Extents& piece) {
+  return iteration.arithmetic == Arithmetic::i16 &&
+         std::min(piece[1], piece[2]) >= kLeastIntegerSide;
+}
 
 constexpr std::int64_t padded(std::int64_t side) { return round_up(side, kernels::kPatch); }
 
@@ -49,7 +65,7 @@ inline std::int64_t iteration_cost(const Iteration& iteration, const Extents& pi
 
 /// The scratch of one piece.
 struct PieceScratch {
-  PieceScratch(Arena& arena, const Extents& piece) {
+  PieceScratch(Arena& arena, const Iteration& iteration, const Extents& piece) {
     const auto [small, large] = std::minmax(piece[1], piece[2]);
     // No piece needs more than a larger one, as a tile at the edge gets the room of a whole tile.
     const std::int64_t area =
@@ -61,15 +77,23 @@ struct PieceScratch {
     for (float*& array : squares) array = arena.take<float>(padded(small) * padded_stride(small));
     row_factors = arena.take<float>(padded(piece[1]));
     partials = arena.take<double>(Tiling::most_boxes(small * large));
+    if (!takes_integers(iteration, piece)) return;
+    for (kernels::Packed& operand : packed) {
+      const std::int64_t lines = padded(&operand == &packed.back() ? large : small);
+      operand.pairs = arena.take<std::int32_t>(lines * padded(small) / 2);
+      operand.units = arena.take<float>(std::max(lines * divide_up(small, kernels::kRun),
+                                                 padded(small) * divide_up(lines, kernels::kRun)));
+    }
   }
 
   std::array<float*, 2> wholes = {};  ///< Each holds the piece, either way round.
   std::array<float*, 4> squares = {};
   float* row_factors = nullptr;
   double* partials = nullptr;
+  std::array<kernels::Packed, 5> packed = {};  ///< Room for each square, then for a whole.
 };
 
-/// `Engine` has multiply(product, rows, columns) and scale(scaling, rows, columns).
+/// `Engine` has the calls of `MatrixEngine`.
 template <class Engine>
 class NewtonSchulz {
  public:
@@ -83,26 +107,26 @@ class NewtonSchulz {
         g_{scratch.squares[0], padded_stride(side)},
         z_{scratch.squares[1], g_.stride},
         q_{scratch.squares[2], g_.stride},
-        spare_{scratch.squares[3], g_.stride} {}
+        spare_{scratch.squares[3], g_.stride},
+        sums_(scratch.row_factors) {}
 
   /// Returns the result, which is in one of the two wholes.
   kernels::Matrix run(const Iteration& iteration) {
-    const std::span<const NsStep> list = iteration.polynomials;
-    const auto polynomial = [&](std::int64_t step) -> const NsStep& {
-      return list[std::min<std::size_t>(step, list.size() - 1)];
-    };
+    const bool rounds = iteration.arithmetic == Arithmetic::bf16;
+    bool normalizes = iteration.normalization == NsNormalization::schatten4;
+    if (normalizes && (rounds || iteration.steps == 0)) {
+      const auto factor = static_cast<float>(measure_gram());
+      engine_.scale({.out = y_, .in = y_, .factor = factor, .round_bf16 = rounds}, height_, side_);
+    }
     for (std::int64_t step = 0; step < iteration.steps;) {
-      if (iteration.round_bf16) {
-        step_in_bf16(polynomial(step++));
+      if (rounds) {
+        step_in_bf16(iteration.at(step++));
         continue;
       }
-      // G gathers rounding errors that can make it indefinite, most of all in the first steps.
-      // Starting again from Y removes them.
-      const bool stays_small = 2 * height_ > 3 * side_ && polynomial(step)[2] != 0;
-      const std::int64_t length = !stays_small ? 1 : (step == 0 ? 2 : 3);
-      const std::int64_t end = std::min(iteration.steps, step + length);
-      begin(polynomial(step++));
-      for (bool first = true; step < end; first = false) extend(polynomial(step++), first);
+      const std::int64_t end = std::min(iteration.steps, step + small_steps(iteration, step));
+      begin(iteration.at(step), std::exchange(normalizes, false), end - step > 1);
+      ++step;
+      for (bool first = true; step < end; first = false) extend(iteration.at(step++), first);
       engine_.multiply({.out = next_y_, .a = y_, .b = q_, .depth = side_}, height_, side_);
       std::swap(y_, next_y_);
     }
@@ -110,6 +134,18 @@ class NewtonSchulz {
   }
 
  private:
+  /// How many steps from `step` on stay on the small side. G gathers rounding errors, and starting
+  /// again from Y removes them.
+  [[nodiscard]] std::int64_t small_steps(const Iteration& iteration, std::int64_t step) const {
+    if (!iteration.may_stay_small || 2 * height_ <= 3 * side_) return 1;
+    // Those of float32 matter most in the first steps, where they can make G indefinite.
+    if (!Engine::kInIntegers) return step == 0 ? 2 : 3;
+    // Those of integers grow with Q's identity part, and matter most once Q has left that behind.
+    constexpr double kLargestIdentity = 50;
+    const double identity = iteration.at(0)[0] * iteration.at(1)[0] * iteration.at(2)[0];
+    return step == 0 && std::abs(identity) < kLargestIdentity ? 3 : 2;
+  }
+
   [[nodiscard]] kernels::Product gram(const kernels::Matrix& out) const {
     // The next Y is free until G is known, and has room for the totals of any long matrix.
     const bool is_long = height_ > std::max(kernels::kStretch, 2 * padded(side_));
@@ -132,6 +168,13 @@ class NewtonSchulz {
 
   /// out = aI + bG + cG^2
   void evaluate(const NsStep& p, const kernels::Matrix& out) {
+    if (p[2] == 0) {
+      return engine_.scale({.out = out,
+                            .in = g_,
+                            .factor = static_cast<float>(p[1]),
+                            .diagonal = static_cast<float>(p[0])},
+                           side_, side_);
+    }
     kernels::Product product = square(out, g_, g_);
     product.diagonal = static_cast<float>(p[0]);
     product.addend = g_;
@@ -140,9 +183,22 @@ class NewtonSchulz {
     multiply(product);
   }
 
-  /// Q = Z, from Y. A cubic needs no G^2, and leaves no G.
-  void begin(const NsStep& p) {
-    if (p[2] != 0) {
+  /// Computes G, and returns the factor that takes Y to a Schatten 4-norm of 1.
+  double measure_gram() {
+    multiply(gram(g_));
+    engine_.square_sums(g_, false, side_, side_, sums_);
+    const double fourth_power = std::accumulate(sums_, sums_ + side_, 0.0);
+    return fourth_power > 0 ? 1 / std::sqrt(std::sqrt(fourth_power)) : 1;
+  }
+
+  /// Q = Z, from Y. A cubic leaves a G only if it `keeps_gram`.
+  void begin(const NsStep& p, bool normalizes, bool keeps_gram) {
+    if (normalizes) {
+      // Y and G stay as they are, and the polynomial takes their factors.
+      const double f = measure_gram();
+      return evaluate({p[0] * f, p[1] * f * f * f, p[2] * f * f * f * f * f}, q_);
+    }
+    if (p[2] != 0 || keeps_gram) {
       multiply(gram(g_));
       evaluate(p, q_);
       return;
@@ -194,6 +250,7 @@ class NewtonSchulz {
   kernels::Matrix z_;
   kernels::Matrix q_;
   kernels::Matrix spare_;
+  float* sums_;
 };
 
 }  // namespace spanstep::internal

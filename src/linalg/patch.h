@@ -1,4 +1,4 @@
-// What both implementations of the product do with a finished sum.
+// What the implementations of the product share: their tiles, and the end of a sum.
 #pragma once
 
 #include "linalg/matrix_kernels.h"
@@ -36,16 +36,51 @@ SPANSTEP_INLINE void map_patch(const Matrix in, const Matrix out, std::int64_t r
   }
 }
 
+/// Row i of a patch of the identity, from column j on.
+SPANSTEP_INLINE V identity_row(std::int64_t i, std::int64_t j) {
+  static constexpr float kOne[2 * kPatch] = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1};
+  return load(kOne + kPatch - i + j);
+}
+
+/// A tile is the patches, side by side, that one pass computes together. One that is a single
+/// vector wide would need a load for each multiplication.
+constexpr int kTilePatches = kLanes == kPatch ? 2 : 1;
+
+/// Calls `body<patches>(row, column)` for the tiles of a region, column by column.
+template <class Body>
+SPANSTEP_INLINE void for_each_tile(const Product& p, const Region& region, Body body) {
+  for (std::int64_t column = region.column; column < region.column_end;
+       column += kTilePatches * kPatch) {
+    const std::int64_t first_row = p.symmetric ? most(region.row, column) : region.row;
+    for (std::int64_t row = first_row; row < region.row_end; row += kPatch) {
+      const bool is_cut = column + kPatch == region.column_end || (p.symmetric && row == column);
+      if (kTilePatches > 1 && is_cut) {
+        body.template operator()<1>(row, column);
+      } else {
+        body.template operator()<kTilePatches>(row, column);
+      }
+    }
+  }
+}
+
+/// Calls `body(i, j)`, unrolled so that arrays of vectors can stay in registers.
+template <int kRows, int kWidth, class Body>
+SPANSTEP_INLINE void for_each_sum(Body body) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 16
+    for (int j = 0; j < kWidth; ++j) body(i, j);
+  }
+}
+
 /// Turns a patch of `out` from the bare product into the result.
 SPANSTEP_INLINE void finish_patch(const Product& p, std::int64_t row, std::int64_t column) {
-  // Row i of the identity starts i before the 1.
-  static constexpr float kOne[2 * kPatch] = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1};
   const V alpha = splat(p.alpha);
   const V beta = splat(p.beta);
   const V diagonal = splat(row == column ? p.diagonal : 0);
   const Matrix addend = p.addend;
   const auto bare = [&](V x, std::int64_t i, std::int64_t j) SPANSTEP_LAMBDA {
-    return hn::MulAdd(x, alpha, hn::Mul(load(kOne + kPatch - i + j), diagonal));
+    return hn::MulAdd(x, alpha, hn::Mul(identity_row(i, j), diagonal));
   };
   if (addend.data != nullptr || p.round_bf16) {
     const bool rounds = p.round_bf16;

@@ -57,7 +57,7 @@ struct RecipeFields {
             {"weight_decay", &r.weight_decay},
             {"buffer_capacity", &r.buffer_capacity, kBufferCapacity},
             {"decay_lambda", &r.decay_lambda, kUnit},
-            {"arithmetic", Choice(&r.arithmetic, kArithmeticNames)}};
+            {"arithmetic", Choice(&r.arithmetic, kFloatArithmeticNames)}};
   }
 };
 

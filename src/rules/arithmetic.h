@@ -5,6 +5,9 @@
 namespace spanstep::internal {
 
 /// By `Arithmetic`, which several rules and recipes have as an option.
-inline constexpr std::array<const char*, 2> kArithmeticNames = {"f32", "bf16"};
+inline constexpr std::array<const char*, 3> kArithmeticNames = {"f32", "bf16", "i16"};
+
+/// For those that multiply no matrices.
+inline constexpr std::array<const char*, 2> kFloatArithmeticNames = {"f32", "bf16"};
 
 }  // namespace spanstep::internal

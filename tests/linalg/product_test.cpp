@@ -1,6 +1,7 @@
 #include <cmath>
 
-#include "linalg/matrix_kernels.h"
+#include "exec/float_mode.h"
+#include "linalg/integer_kernels.h"
 #include "support/allocations.h"
 #include "support/catch.h"
 #include "support/tensor.h"
@@ -56,6 +57,84 @@ TEST_CASE("both products follow the formula, whatever the region, and allocate n
         }
       }
     }
+  }
+}
+
+/// Y^T Y in integers, for a Y of `kLines` columns that holds `identity` times I.
+struct IntegerGram {
+  static constexpr std::int64_t kLines = 48;
+
+  IntegerGram(Isa isa, Values values, float identity)
+      : table(kernels::integer_kernels(isa)),
+        depth(std::ssize(values) / kLines),
+        y(std::move(values)),
+        pairs(y.size() + kLines),
+        units(pairs.size()),
+        packed{pairs.data(), units.data(), kLines, depth, identity} {
+    y.resize(y.size() + kernels::kPatch * kLines, NAN);
+    table.pack({y.data(), kLines}, false, packed, {0, depth, 0, kLines});
+  }
+
+  Values in_regions_of(std::int64_t side) {
+    Values out(kLines * kLines, NAN);
+    const kernels::Matrix in = {y.data(), kLines};
+    const kernels::Product product = {{out.data(), kLines}, in, in, depth, true, true};
+    for (std::int64_t i = 0; i < kLines; i += side) {
+      for (std::int64_t j = 0; j < kLines; j += side)
+        table.multiply(product, packed, packed, {i, i + side, j, j + side});
+    }
+    return out;
+  }
+
+  [[nodiscard]] Values exact() const {
+    std::vector<double> sums(kLines * kLines);
+    for (const float* row = y.data(); row < y.data() + depth * kLines; row += kLines) {
+      for (std::int64_t i = 0; i < kLines * kLines; ++i)
+        sums[i] += double{row[i / kLines]} * row[i % kLines];
+    }
+    return {sums.begin(), sums.end()};
+  }
+
+  const kernels::IntegerKernels& table;
+  std::int64_t depth;
+  Values y;
+  std::vector<std::int32_t> pairs;
+  Values units;
+  kernels::Packed packed;
+};
+
+TEST_CASE("no sum of integers overflows, and the region does not matter") {
+  constexpr std::int64_t kLines = IntegerGram::kLines;
+  for (const Isa isa : available_isas()) {
+    if (kernels::integer_kernels(isa).multiply == nullptr) continue;
+    // Parallel lines give the largest sums. The last size has squares that underflow.
+    for (const std::int64_t depth : {1, 2, 3, 255, 256, 513}) {
+      for (const float size : {1.0F, -3e15F, 1e-16F, 1e-19F}) {
+        CAPTURE(name_of(isa), depth, size);
+        const FloatMode mode;
+        Values y(depth * kLines, size);
+        for (std::size_t i = 0; i < y.size(); i += 2) y[i] = -size;
+        IntegerGram gram(isa, y, 0);
+        const Values whole = gram.in_regions_of(kLines);
+        CHECK(same_bits(gram.in_regions_of(kernels::kPatch), whole));
+        CHECK(distance(whole, gram.exact()) <= 1e-5 * distance(gram.exact(), {}) + 1e-36);
+      }
+    }
+  }
+}
+
+TEST_CASE("a multiple of the identity costs the integers no precision") {
+  constexpr std::int64_t kLines = IntegerGram::kLines;
+  Values y = gaussian(kLines * kLines, 1);
+  for (std::int64_t i = 0; i < kLines; ++i) {
+    for (std::int64_t j = 0; j < i; ++j) y[j * kLines + i] = y[i * kLines + j];
+    y[i * kLines + i] += 1000;
+  }
+  for (const Isa isa : available_isas()) {
+    if (kernels::integer_kernels(isa).multiply == nullptr) continue;
+    IntegerGram apart(isa, y, 1000);
+    CHECK(relative_error(apart.in_regions_of(kLines), apart.exact(), {}) < 3e-7);
+    CHECK(relative_error(IntegerGram(isa, y, 0).in_regions_of(kLines), apart.exact(), {}) > 1e-5);
   }
 }
 

@@ -52,6 +52,50 @@ TEST_CASE("five Polar Express steps take [0.007, 1] into [0.86, 1.13], and more 
   }
 }
 
+TEST_CASE("cubic5 takes [0.01, 1] into [0.77, 1.3], where further steps leave it") {
+  for (const std::int64_t columns : {2, 8}) {
+    for (int i = 0; i <= 200; ++i) {
+      const double sigma = 0.01 * std::pow(100, i / 200.0);
+      Values gradient(2 * columns);
+      gradient[0] = static_cast<float>(-sigma);
+      gradient[columns + 1] = static_cast<float>(std::sqrt(std::max(0.0, 1 - sigma * sigma)));
+      for (const std::int64_t steps : {5, 9}) {
+        const Muon rule = {
+            .lr = 1, .momentum = 0, .ns_steps = steps, .coefficients = NsPreset::cubic5};
+        const float result = stepped(rule, {2, columns}, gradient)[0];
+        CAPTURE(sigma, steps, result);
+        CHECK((result >= 0.77F && result <= 1.3001F));
+      }
+    }
+  }
+  // Its first step turns negative at 1.0035, which bf16's rounding can reach.
+  check_error(
+      [] { validate(Muon{.arithmetic = Arithmetic::bf16, .coefficients = NsPreset::cubic5}); },
+      {"uphill", "bf16"});
+}
+
+TEST_CASE("schatten4 divides by the root of the Gram matrix's norm, at any size of gradient") {
+  // Sixteen singular values of 1 have a Schatten 4-norm of 2.
+  const auto first_weight = [](float size, std::int64_t steps, Arithmetic arithmetic) {
+    Values gradient(640);
+    for (int i = 0; i < 16; ++i) gradient[i * 41] = -size;
+    return stepped({.lr = 1,
+                    .momentum = 0,
+                    .ns_steps = steps,
+                    .arithmetic = arithmetic,
+                    .normalization = NsNormalization::schatten4},
+                   {16, 40}, gradient)[0];
+  };
+  for (const float size : {1e-30F, 1.0F, 1e18F}) {
+    CAPTURE(size);
+    const double stepped_half = 3.4445 / 2 - 4.7750 / 8 + 2.0315 / 32;
+    CHECK(std::abs(first_weight(size, 0, Arithmetic::f32) - 0.5) < 1e-6);
+    CHECK(std::abs(first_weight(size, 1, Arithmetic::f32) - stepped_half) < 1e-6);
+    CHECK(std::abs(first_weight(size, 1, Arithmetic::bf16) - stepped_half) < 1e-2);
+  }
+  CHECK(first_weight(0, 5, Arithmetic::f32) == 0);
+}
+
 TEST_CASE("NorMuon's first step has equal rows and Muon's norm") {
   const Values gradient = gaussian(400, 2);
   const Values even = stepped({.row_norm_beta = 0.95}, {40, 10}, gradient);

@@ -3,28 +3,12 @@
 
 #include "support/catch.h"
 #include "support/exact.h"
+#include "support/gradients.h"
 
 namespace test {
 namespace {
 
 using namespace spanstep;
-
-enum class Kind { constant, signs, rank_one, gaussian };
-
-/// `signs` has rank 1 and equal magnitudes. There and in `constant`, rounding errors all lean one
-/// way.
-Values gradient_of(Kind kind, const Shape& shape) {
-  if (kind == Kind::gaussian) return gaussian(count_of(shape), 1);
-  Values all(count_of(shape), 1);
-  if (kind == Kind::constant) return all;
-  const Values left = gaussian(shape[0], 2);
-  const Values right = gaussian(shape[1], 3);
-  float* next = all.data();
-  for (const float x : left) {
-    for (const float y : right) *next++ = kind == Kind::signs ? std::copysign(0.3F, x * y) : x * y;
-  }
-  return all;
-}
 
 /// The row rules add in float32 within parts of 16,384 values, and the parts in double. So their
 /// error does not grow with the row, but a part's roundings can all lean one way.

@@ -80,7 +80,7 @@ TEST_CASE("muon stays accurate on matrices of low rank") {
         rig.step(gradient);
         const Values start = rig.trial.start();
         CHECK(relative_error(rig.weights.values(), exact_training(rule, shape, start, {gradient}),
-                             start) < 1e-3);
+                             start) < tolerance_of(rule));
       }
     }
   }

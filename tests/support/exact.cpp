@@ -37,9 +37,20 @@ Array polynomial_step(Array values, std::size_t rows, const std::array<double, 3
   return values;
 }
 
+/// sqrt(|X X^T|). As |X X^T|^2 is the sum of the elements of X times X X^T X, a step gives it.
+double schatten4_norm(const Array& x, std::size_t rows) {
+  return std::pow((x * polynomial_step(x, rows, {0, 1, 0})).sum(), 0.25);
+}
+
 NsStep polynomial(const NsCoefficients& coefficients, std::size_t step) {
   if (const auto& list = coefficients.list) return (*list)[std::min(step, list->size() - 1)];
   if (coefficients.preset == NsPreset::jordan) return {3.4445, -4.7750, 2.0315};
+  const std::vector<NsStep> cubics = {{3.3656576, -3.3420992, 0},
+                                      {2.5744352, -1.4957376, 0},
+                                      {2.5368962, -1.4312570, 0},
+                                      {2.4418906, -1.2764040, 0},
+                                      {2.2230472, -0.9630650, 0}};
+  if (coefficients.preset == NsPreset::cubic5) return cubics[std::min(step, cubics.size() - 1)];
   const std::vector<NsStep> paper = {{8.28721201814563, -23.595886519098837, 17.300387312530933},
                                      {4.107059111542203, -2.9478499167379106, 0.5448431082926601},
                                      {3.9486908534822946, -2.908902115962949, 0.5518191394370137},
@@ -118,6 +129,8 @@ class Exact {
     m_ = ema(m_, g_, rule.momentum);
     const auto orthogonalize = [&](Array x, double rows, double columns, const std::gslice& place) {
       x /= norm(x) + 1e-7;
+      if (rule.normalization == NsNormalization::schatten4)
+        x /= std::max(schatten4_norm(x, static_cast<std::size_t>(rows)), 1e-300);
       for (std::int64_t i = 0; i < rule.ns_steps; ++i) {
         x = polynomial_step(x, static_cast<std::size_t>(rows), polynomial(rule.coefficients, i));
       }
@@ -287,7 +300,10 @@ Values exact_training(const Trial& trial) {
 double tolerance_of(const Rule& rule) {
   // A buffer's entry may round to bf16 the other way than its exact value does.
   if (std::holds_alternative<AdamCM>(rule)) return 4e-3;
-  return std::holds_alternative<Muon>(rule) ? 1e-3 : 5e-5;
+  const Muon* muon = std::get_if<Muon>(&rule);
+  if (muon == nullptr) return 5e-5;
+  if (muon->arithmetic != Arithmetic::i16) return 1e-3;
+  return muon->coefficients == NsPreset::polar_express ? 0.05 : 0.01;
 }
 
 bool imitates_bf16(const Rule& rule) {

@@ -11,7 +11,8 @@ class AdamCMDefinition final : public BufferRule<AdamCM> {
 
   Fields fields(Rule& options) const override {
     auto& rule = std::get<AdamCM>(options);
-    return buffer_fields(rule).append({{"arithmetic", Choice(&rule.arithmetic, kArithmeticNames)}});
+    return buffer_fields(rule).append(
+        {{"arithmetic", Choice(&rule.arithmetic, kFloatArithmeticNames)}});
   }
 
   StateSpecs state(const Rule& options, int /*rank*/) const override {

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "linalg/matrix_engine.h"
+#include "linalg/integer_engine.h"
 #include "rules/muon/row_norm.h"
 #include "rules/muon/runners.h"
 
@@ -21,11 +21,25 @@ Extents piece_of(const Orthogonalization& method, const Sides& sides) {
 /// What X is multiplied by before the first step.
 float normalizer(const Orthogonalization& method, double squared_norm) {
   const auto round = [&](double x) {
-    return method.iteration.round_bf16 ? to_float(to_bf16(static_cast<float>(x))) : x;
+    return method.iteration.arithmetic == Arithmetic::bf16
+               ? to_float(to_bf16(static_cast<float>(x)))
+               : x;
   };
   const double norm = round(round(std::sqrt(squared_norm)) + round(method.norm_added));
   const double divisor = std::max(norm, method.norm_floor);
   return static_cast<float>(1 / std::max(divisor, 0x1p-126));
+}
+
+template <class Runner>
+kernels::Matrix orthogonalize(const Iteration& iteration, const PieceScratch& scratch,
+                              std::int64_t height, std::int64_t side, const Runner& runner) {
+  if (takes_integers(iteration, {1, height, side}) &&
+      kernels::integer_kernels(runner.isa()).multiply != nullptr) {
+    IntegerEngine engine(runner, scratch);
+    return NewtonSchulz(engine, scratch, height, side).run(iteration);
+  }
+  MatrixEngine<Runner> engine = {runner};
+  return NewtonSchulz(engine, scratch, height, side).run(iteration);
 }
 
 template <class Runner>
@@ -38,7 +52,7 @@ void update_piece(const Orthogonalization& method, const BoundParam& param, std:
   const std::int64_t length = param.oriented(piece.size)[2];
   const std::int64_t values = lines * length;
   Arena arena(memory);
-  const PieceScratch scratch(arena, piece.size);
+  const PieceScratch scratch(arena, iteration, piece.size);
 
   // `work` holds the piece as it is walked: by rows or by columns.
   kernels::Matrix work = {scratch.wholes[1], stride_of(lines, length)};
@@ -62,28 +76,25 @@ void update_piece(const Orthogonalization& method, const BoundParam& param, std:
 
   // A square piece is turned so that Y is the same for every layout: X itself, or, to follow
   // PyTorch's roundings, its transpose.
-  const bool turned = lines == length ? param.by_columns != iteration.round_bf16 : lines < length;
+  const bool rounds = iteration.arithmetic == Arithmetic::bf16;
+  const bool turned = lines == length ? param.by_columns != rounds : lines < length;
   const std::int64_t side = std::min(lines, length);
   const std::int64_t height = std::max(lines, length);
-  MatrixEngine<Runner> engine = {runner};
+  const MatrixEngine<Runner> engine = {runner};
   engine.scale({{scratch.wholes[0], stride_of(height, side)},
                 work,
                 normalizer(method, squares),
                 turned,
-                iteration.round_bf16},
+                rounds},
                height, side);
-  const kernels::Matrix y = NewtonSchulz(engine, scratch, height, side).run(iteration);
+  const kernels::Matrix y = orthogonalize(iteration, scratch, height, side, runner);
   kernels::Scaling back = {
       .out = {scratch.wholes[y.data == scratch.wholes[0] ? 1 : 0], work.stride},
       .in = y,
       .transposed = turned};
   if (method.row_norm_beta) {
     const std::int64_t rows = piece.size[1];
-    runner.run(divide_up(rows, kernels::kPatch), values, [&](std::int64_t task) {
-      kernels::matrix_kernels(runner.isa())
-          .square_sums(y, turned != param.by_columns, task * kernels::kPatch, piece.size[2],
-                       scratch.row_factors);
-    });
+    engine.square_sums(y, turned != param.by_columns, rows, piece.size[2], scratch.row_factors);
     even_rows({scratch.row_factors, static_cast<std::size_t>(rows)},
               reinterpret_cast<float*>(param.state[1].data) + piece.first[0] * param.sides.own[1] +
                   piece.first[1],
@@ -113,9 +124,10 @@ double MatrixRule::cost(const Rule& options, const Extents& whole) const {
 }
 
 RuleScratch MatrixRule::scratch(const Rule& options, const Sides& sides) const {
-  const Extents piece = piece_of(method(options), sides);
+  const Orthogonalization own = method(options);
+  const Extents piece = piece_of(own, sides);
   Arena counter;
-  const PieceScratch counted(counter, piece);
+  const PieceScratch counted(counter, own.iteration, piece);
   return {.shareable = counter.bytes(),
           .shareable_tasks = Tiling(sides.own, piece).count(),
           .always_shared = volume(piece) > kMostValuesAlone};

@@ -20,6 +20,7 @@ class MuonDefinition final : public MatrixRule {
   Fields fields(Rule& options) const override {
     auto& rule = std::get<Muon>(options);
     static constexpr std::array kScaleNames = {"original", "match_rms", "spectral"};
+    static constexpr std::array kNormalizationNames = {"frobenius", "schatten4"};
     return {{"lr", &rule.lr},
             {"momentum", &rule.momentum, kBelowOne},
             {"weight_decay", &rule.weight_decay},
@@ -32,7 +33,8 @@ class MuonDefinition final : public MatrixRule {
              PresetOrList{{&rule.coefficients.preset, kNsPresetNames}, &rule.coefficients.list},
              between(-1e6, 1e6)},
             {"row_norm_beta", &rule.row_norm_beta, kBelowOne},
-            {"cautious_decay", &rule.cautious_decay}};
+            {"cautious_decay", &rule.cautious_decay},
+            {"normalization", Choice(&rule.normalization, kNormalizationNames)}};
   }
 
   StateSpecs state(const Rule& options, int /*rank*/) const override {
@@ -58,9 +60,10 @@ class MuonDefinition final : public MatrixRule {
   Orthogonalization method(const Rule& options) const override {
     const auto& rule = std::get<Muon>(options);
     return {.head_splits = rule.head_splits,
-            .iteration = {rule.ns_steps, polynomials_of(rule.coefficients),
-                          rule.arithmetic == Arithmetic::bf16},
-            .norm_added = 1e-7,
+            .iteration = {rule.ns_steps, polynomials_of(rule.coefficients), rule.arithmetic,
+                          rule.normalization},
+            // The second division cancels the first, which only has to keep G in range.
+            .norm_added = rule.normalization == NsNormalization::schatten4 ? 0 : 1e-7,
             .scale = kScales[static_cast<std::size_t>(rule.scale)],
             .row_norm_beta = rule.row_norm_beta};
   }

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/fail.h"
+#include "rules/arithmetic.h"
 
 namespace spanstep::internal {
 namespace {
@@ -30,6 +31,13 @@ constexpr auto kPolarExpress = [] {
   }
   return steps;
 }();
+
+/// arXiv 2606.00371.
+constexpr std::array<NsStep, 5> kCubic5 = {{{3.3656576, -3.3420992, 0},
+                                            {2.5744352, -1.4957376, 0},
+                                            {2.5368962, -1.4312570, 0},
+                                            {2.4418906, -1.2764040, 0},
+                                            {2.2230472, -0.9630650, 0}}};
 
 struct Interval {
   double low = 0;
@@ -64,22 +72,25 @@ Interval image(const NsStep& step, const Interval& values) {
 std::span<const NsStep> polynomials_of(const NsCoefficients& coefficients) {
   if (coefficients.list) return *coefficients.list;
   if (coefficients.preset == NsPreset::jordan) return kJordan;
+  if (coefficients.preset == NsPreset::cubic5) return kCubic5;
   return kPolarExpress;
 }
 
 void check_convergence(const Muon& rule) {
-  const auto& list = rule.coefficients.list;
-  if (!list) return;
-  // Rounding leaves a normalized matrix with singular values a little above 1.
-  Interval values = {0, rule.arithmetic == Arithmetic::bf16 ? 1.005 : 1 + 1e-6};
+  const std::span<const NsStep> list = polynomials_of(rule.coefficients);
+  // Rounding leaves a normalized matrix with singular values a little above 1. By `Arithmetic`:
+  constexpr std::array kExcess = {1e-6, 5e-3, 1e-4};
+  const auto arithmetic = static_cast<std::size_t>(rule.arithmetic);
+  Interval values = {0, 1 + kExcess.at(arithmetic)};
   for (std::int64_t step = 0; step < rule.ns_steps; ++step) {
-    values = image((*list)[std::min(step, std::ssize(*list) - 1)], values);
+    values = image(list[std::min(step, std::ssize(list) - 1)], values);
     if (const double far = values.high > -values.low ? values.high : values.low;
         std::abs(far) > 100)
       fail("muon: the coefficients diverge: step ", step + 1, " takes a singular value to ", far);
   }
   if (values.low < 0) {
     fail("muon: the coefficients would step uphill: with ns_steps ", rule.ns_steps,
+         " and arithmetic ", kArithmeticNames[arithmetic],
          ", they turn a singular value negative, as far as ", values.low);
   }
 }

@@ -9,12 +9,12 @@
 namespace spanstep::internal {
 
 /// By `NsPreset`.
-inline constexpr std::array<const char*, 2> kNsPresetNames = {"jordan", "polar_express"};
+inline constexpr std::array<const char*, 3> kNsPresetNames = {"jordan", "polar_express", "cubic5"};
 
 /// The last one repeats.
 std::span<const NsStep> polynomials_of(const NsCoefficients& coefficients);
 
-/// Throws if a custom list would blow the update up, or turn a part of it round.
+/// Throws if the coefficients would blow the update up, or turn a part of it round.
 void check_convergence(const Muon& rule);
 
 }  // namespace spanstep::internal

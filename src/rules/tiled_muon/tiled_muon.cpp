@@ -27,7 +27,7 @@ class TiledMuonDefinition final : public MatrixRule {
     static constexpr std::array<NsStep, 1> kCubic = {{{1.5, -0.5, 0}}};
     const auto& rule = std::get<TiledMuon>(options);
     return {.tile_size = rule.tile_size,
-            .iteration = {rule.ns_steps, kCubic},
+            .iteration = {.steps = rule.ns_steps, .polynomials = kCubic, .may_stay_small = false},
             .norm_floor = rule.eps,
             .scale = [](double rows, double columns) { return std::sqrt(rows / columns); }};
   }

@@ -1,0 +1,223 @@
+#include "linalg/integer_kernels.h"
+
+#include "linalg/patch.h"
+
+namespace spanstep::internal::kernels::SPANSTEP_ISA {
+
+#if defined(SPANSTEP_LEAST_LANES)
+
+namespace {
+
+/// Rounding adds at most sqrt(kRun) / 2 to a norm. By Cauchy-Schwarz, no part of a sum then exceeds
+/// the square of that.
+constexpr float kLargestNorm = 46300;
+constexpr float kLargestValue = 32767;
+static_assert(kRun <= 32 * 32 && (kLargestNorm + 16) * (kLargestNorm + 16) < 0x1p31F);
+
+SPANSTEP_INLINE std::int64_t pairs_in_run(const Packed& packed, std::int64_t start) {
+  return (least(kRun, packed.depth - start) + 1) / 2;
+}
+
+/// The run that begins at depth `start`, of the patch that begins at `line`.
+SPANSTEP_INLINE std::int32_t* pairs_of(const Packed& packed, std::int64_t start,
+                                       std::int64_t line) {
+  return packed.pairs + start / 2 * packed.lines + line * pairs_in_run(packed, start);
+}
+
+SPANSTEP_INLINE float* units_of(const Packed& packed, std::int64_t start, std::int64_t line) {
+  return packed.units + start / kRun * packed.lines + line;
+}
+
+/// A factor in [1, 1 + 1/32) for each line from `first` on. Lines with equal values would otherwise
+/// round alike, and their errors add up in one singular value.
+SPANSTEP_INLINE V scatter_of(std::int64_t first) {
+  const VU number = hn::Iota(kU, static_cast<std::uint32_t>(first));
+  const VU mixed = hn::Mul(hn::Mul(number, number), word(0x9E3779B9));
+  return from_bits(hn::Or(hn::ShiftRight<14>(mixed), bits_of(splat(1))));
+}
+
+/// Rounds `run`, which is [2 * count][kPatch] with a line in each column. `number` is the first
+/// line's, and differs from run to run.
+SPANSTEP_INLINE void round_run(const float* run, std::int64_t count, std::int64_t number,
+                               std::int32_t* pairs, float* units) {
+  // A sum with this is a whole number, whose low bits are the other term in two's complement.
+  const V rounder = splat(0x1.8p23F);
+  for (std::int64_t j = 0; j < kPatch; j += kLanes) {
+    // The squares start above all that can underflow.
+    V squares[2] = {splat(0x1p-116F), hn::Zero(kF)};
+    V largest[2] = {hn::Zero(kF), hn::Zero(kF)};
+    for (std::int64_t pair = 0; pair < count; ++pair) {
+#pragma GCC unroll 2
+      for (int k = 0; k < 2; ++k) {
+        const V x = load(run + (2 * pair + k) * kPatch + j);
+        squares[k] = hn::MulAdd(x, x, squares[k]);
+        largest[k] = hn::Max(largest[k], hn::Abs(x));
+      }
+    }
+    const V norm = hn::Sqrt(hn::Add(squares[0], squares[1]));
+    const V finest = hn::Max(hn::Mul(norm, splat(1 / kLargestNorm)),
+                             hn::Mul(hn::Max(largest[0], largest[1]), splat(1 / kLargestValue)));
+    const V unit = hn::Mul(finest, scatter_of(number + j));
+    const V scale = hn::Div(splat(1), unit);
+    V lost[2] = {hn::Zero(kF), hn::Zero(kF)};
+    for (std::int64_t pair = 0; pair < count; ++pair) {
+      VU halves[2];
+#pragma GCC unroll 2
+      for (int k = 0; k < 2; ++k) {
+        const V x = load(run + (2 * pair + k) * kPatch + j);
+        const V sum = hn::MulAdd(x, scale, rounder);
+        const V whole = hn::Sub(sum, rounder);
+        lost[k] = hn::MulAdd(hn::MulSub(x, scale, whole), whole, lost[k]);
+        halves[k] = bits_of(sum);
+      }
+      const VU both = hn::Or(hn::And(halves[0], word(0xFFFF)), hn::ShiftLeft<16>(halves[1]));
+      hn::StoreU(hn::BitCast(kI, both), kI, pairs + pair * kPatch + j);
+    }
+    // Equal values all round the same way, and the iteration magnifies the change in length. The
+    // unit that fits the integers best restores it.
+    const V length = hn::Mul(norm, scale);
+    const V share = hn::Div(hn::Add(lost[0], lost[1]), hn::Mul(length, length));
+    store(hn::MulAdd(unit, share, unit), units + j);
+  }
+}
+
+void pack(const Matrix& matrix, bool of_rows, const Packed& out, const Region& region) {
+  const Matrix in = matrix;
+  alignas(64) float run[kRun * kPatch];
+  for (std::int64_t start = region.row; start < region.row_end; start += kRun) {
+    const std::int64_t depth = least(kRun, out.depth - start);
+    for (std::int64_t line = region.column; line < region.column_end; line += kPatch) {
+      for (std::int64_t k = 0; k < depth; k += kPatch) {
+        const Matrix to = {run + k * kPatch, kPatch};
+        if (of_rows) {
+          transpose_patch({element(in, line, start + k), in.stride}, to, 0, 0);
+        } else {
+          const Matrix from = {element(in, start + k, line), in.stride};
+          for (std::int64_t i = 0; i < kPatch; ++i) prefetch(element(from, i, kPatch));
+          map_patch(from, to, 0, 0,
+                    [](V x, std::int64_t, std::int64_t) SPANSTEP_LAMBDA { return x; });
+        }
+        if (start + k != line) continue;
+        for (std::int64_t i = 0; i < kPatch; ++i) *element(to, i, i) -= out.identity;
+      }
+      if (depth % 2 != 0) std::memset(run + depth * kPatch, 0, kPatch * sizeof(float));
+      round_run(run, pairs_in_run(out, start), start + line, pairs_of(out, start, line),
+                units_of(out, start, line));
+    }
+  }
+}
+
+/// What the innermost loop needs of a product, for one tile and one run.
+struct IntegerPass {
+  const std::int32_t* a;
+  const std::int32_t* b;
+  const float* a_units;
+  const float* b_units;
+  float* out;
+  std::int64_t out_stride;
+  std::int64_t pairs;
+  bool resumes;
+};
+
+/// Makes a sum complete, in its register, at this point. GCC would otherwise put off the additions
+/// until all products are there, and spill those.
+SPANSTEP_INLINE void pin([[maybe_unused]] VI& sum) {
+#if HWY_ARCH_X86
+  asm volatile("" : "+v"(sum.raw));
+#endif
+}
+
+/// `kRows` rows of `kPatches` patches side by side, with all their sums in registers.
+template <int kRows, int kPatches>
+[[gnu::noinline]] void accumulate_pairs(const IntegerPass& pass, std::int64_t first_row) {
+  constexpr int kWidth = kPatches * kPatch / kLanes;
+  const hn::Repartition<std::int16_t, Ints> halves;
+  const std::int64_t patch_stride = pass.pairs * kPatch;
+  const std::int32_t* a = pass.a + first_row;
+  const std::int32_t* b = pass.b;
+  VI sums[kRows][kWidth];
+  VI upper_sums[kRows][kWidth];  // NEON's alone.
+  for_each_sum<kRows, kWidth>(
+      [&](int i, int j) SPANSTEP_LAMBDA { sums[i][j] = upper_sums[i][j] = hn::Zero(kI); });
+  const std::int32_t* const end = b + patch_stride;
+  do {
+    for_each_sum<kRows, kWidth>([&](int i, int j) SPANSTEP_LAMBDA {
+      const VI right = hn::LoadU(kI, b + j * kLanes / kPatch * patch_stride + j * kLanes % kPatch);
+      sums[i][j] =
+          hn::ReorderWidenMulAccumulate(kI, hn::BitCast(halves, hn::Set(kI, a[i])),
+                                        hn::BitCast(halves, right), sums[i][j], upper_sums[i][j]);
+      pin(sums[i][j]);
+    });
+    a += kPatch;
+    b += kPatch;
+  } while (b != end);
+  const IntegerPass p = pass;
+  for_each_sum<kRows, kWidth>([&](int i, int j) SPANSTEP_LAMBDA {
+    float* out = p.out + (first_row + i) * p.out_stride + j * kLanes;
+    const V sum = hn::ConvertTo(kF, hn::RearrangeToOddPlusEven(sums[i][j], upper_sums[i][j]));
+    store(hn::MulAdd(hn::Mul(sum, load(p.b_units + j * kLanes)), splat(p.a_units[first_row + i]),
+                     p.resumes ? load(out) : hn::Zero(kF)),
+          out);
+  });
+}
+
+/// Cuts a tile into runs of rows that fill the register file without spilling.
+template <int kPatches>
+SPANSTEP_INLINE void accumulate_tile(const IntegerPass& pass) {
+  if constexpr (kLanes == 8) {
+    accumulate_pairs<6, kPatches>(pass, 0);
+    accumulate_pairs<5, kPatches>(pass, 6);
+    accumulate_pairs<5, kPatches>(pass, 11);
+  } else {
+    constexpr int kRows = kLanes == 16 ? 8 : 2;
+    for (std::int64_t i = 0; i < kPatch; i += kRows) accumulate_pairs<kRows, kPatches>(pass, i);
+  }
+}
+
+/// With A = sI + a and B = tI + b, the integers give ab. This sets a patch to the rest of AB, which
+/// is tA + sb.
+void start_patch(const Product& p, float s, float t, std::int64_t row, std::int64_t column) {
+  const Matrix b = p.b;
+  const V diagonal = splat(row == column ? t : 0);
+  map_patch(p.a, p.out, row, column, [&](V a, std::int64_t i, std::int64_t j) SPANSTEP_LAMBDA {
+    const V term = hn::Mul(a, splat(t));
+    if (s == 0) return term;
+    const V whole = load(element(b, row + i, column + j));
+    return hn::MulAdd(hn::NegMulAdd(identity_row(i, j), diagonal, whole), splat(s), term);
+  });
+}
+
+void multiply_packed(const Product& p, const Packed& a, const Packed& b, const Region& region) {
+  const bool has_identity = a.identity != 0 || b.identity != 0;
+  for (std::int64_t start = 0; start < p.depth; start += kRun) {
+    for_each_tile(
+        p, region, [&]<int kPatches>(std::int64_t row, std::int64_t column) SPANSTEP_LAMBDA {
+          const std::int64_t end = column + kPatches * kPatch;
+          for (std::int64_t j = column; j < end && start == 0 && has_identity; j += kPatch)
+            start_patch(p, a.identity, b.identity, row, j);
+          accumulate_tile<kPatches>(IntegerPass{pairs_of(a, start, row), pairs_of(b, start, column),
+                                                units_of(a, start, row), units_of(b, start, column),
+                                                element(p.out, row, column), p.out.stride,
+                                                pairs_in_run(a, start), start > 0 || has_identity});
+          for (std::int64_t j = column; j < end; j += kPatch)
+            end_pass(p, row, j, least(start + kRun, p.depth));
+        });
+  }
+  // One packing of a square serves as its rows and as its columns, so they must be equal.
+  const std::int64_t end = p.symmetric ? least(region.row_end, region.column_end) : 0;
+  for (std::int64_t i = most(region.row, region.column); i < end; ++i) {
+    for (std::int64_t j = i - i % kPatch; j < i; ++j) *element(p.out, j, i) = *element(p.out, i, j);
+  }
+}
+
+}  // namespace
+
+const IntegerKernels kIntegerKernels = {pack, multiply_packed};
+
+#else
+
+const IntegerKernels kIntegerKernels = {};
+
+#endif
+
+}  // namespace spanstep::internal::kernels::SPANSTEP_ISA
