@@ -40,44 +40,61 @@ SPANSTEP_INLINE V scatter_of(std::int64_t first) {
 /// line's, and differs from run to run.
 SPANSTEP_INLINE void round_run(const float* run, std::int64_t count, std::int64_t number,
                                std::int32_t* pairs, float* units) {
+  constexpr int kWidth = kPatch / kLanes;
+  const auto for_each_vector = [&](std::int64_t pair, auto body) SPANSTEP_LAMBDA {
+    for_each_sum<kWidth, 2>([&](int j, int k) SPANSTEP_LAMBDA {
+      body(load(run + (2 * pair + k) * kPatch + j * kLanes), j, k);
+    });
+  };
+  V squares[kWidth][2];
+  V largest[kWidth][2];
+  V lost[kWidth][2];
+  for_each_sum<kWidth, 2>([&](int j, int k) SPANSTEP_LAMBDA {
+    squares[j][k] = splat(0x1p-116F);  // More than all that can underflow.
+    largest[j][k] = lost[j][k] = hn::Zero(kF);
+  });
+  for (std::int64_t pair = 0; pair < count; ++pair) {
+    for_each_vector(pair, [&](V x, int j, int k) SPANSTEP_LAMBDA {
+      squares[j][k] = hn::MulAdd(x, x, squares[j][k]);
+      largest[j][k] = hn::Max(largest[j][k], hn::Abs(x));
+    });
+  }
+
+  V norms[kWidth];
+  V scales[kWidth];
+#pragma GCC unroll 4
+  for (int j = 0; j < kWidth; ++j) {
+    norms[j] = hn::Sqrt(hn::Add(squares[j][0], squares[j][1]));
+    const V finest =
+        hn::Max(hn::Mul(norms[j], splat(1 / kLargestNorm)),
+                hn::Mul(hn::Max(largest[j][0], largest[j][1]), splat(1 / kLargestValue)));
+    scales[j] = hn::Div(splat(1), hn::Mul(finest, scatter_of(number + j * kLanes)));
+  }
+
   // A sum with this is a whole number, whose low bits are the other term in two's complement.
   const V rounder = splat(0x1.8p23F);
-  for (std::int64_t j = 0; j < kPatch; j += kLanes) {
-    // The squares start above all that can underflow.
-    V squares[2] = {splat(0x1p-116F), hn::Zero(kF)};
-    V largest[2] = {hn::Zero(kF), hn::Zero(kF)};
-    for (std::int64_t pair = 0; pair < count; ++pair) {
-#pragma GCC unroll 2
-      for (int k = 0; k < 2; ++k) {
-        const V x = load(run + (2 * pair + k) * kPatch + j);
-        squares[k] = hn::MulAdd(x, x, squares[k]);
-        largest[k] = hn::Max(largest[k], hn::Abs(x));
+  for (std::int64_t pair = 0; pair < count; ++pair) {
+    VU low = word(0);
+    for_each_vector(pair, [&](V x, int j, int k) SPANSTEP_LAMBDA {
+      const V sum = hn::MulAdd(x, scales[j], rounder);
+      const V whole = hn::Sub(sum, rounder);
+      lost[j][k] = hn::MulAdd(hn::MulSub(x, scales[j], whole), whole, lost[j][k]);
+      if (k == 0) {
+        low = hn::And(bits_of(sum), word(0xFFFF));
+      } else {
+        const VU both = hn::Or(low, hn::ShiftLeft<16>(bits_of(sum)));
+        hn::StoreU(hn::BitCast(kI, both), kI, pairs + pair * kPatch + j * kLanes);
       }
-    }
-    const V norm = hn::Sqrt(hn::Add(squares[0], squares[1]));
-    const V finest = hn::Max(hn::Mul(norm, splat(1 / kLargestNorm)),
-                             hn::Mul(hn::Max(largest[0], largest[1]), splat(1 / kLargestValue)));
-    const V unit = hn::Mul(finest, scatter_of(number + j));
-    const V scale = hn::Div(splat(1), unit);
-    V lost[2] = {hn::Zero(kF), hn::Zero(kF)};
-    for (std::int64_t pair = 0; pair < count; ++pair) {
-      VU halves[2];
-#pragma GCC unroll 2
-      for (int k = 0; k < 2; ++k) {
-        const V x = load(run + (2 * pair + k) * kPatch + j);
-        const V sum = hn::MulAdd(x, scale, rounder);
-        const V whole = hn::Sub(sum, rounder);
-        lost[k] = hn::MulAdd(hn::MulSub(x, scale, whole), whole, lost[k]);
-        halves[k] = bits_of(sum);
-      }
-      const VU both = hn::Or(hn::And(halves[0], word(0xFFFF)), hn::ShiftLeft<16>(halves[1]));
-      hn::StoreU(hn::BitCast(kI, both), kI, pairs + pair * kPatch + j);
-    }
-    // Equal values all round the same way, and the iteration magnifies the change in length. The
-    // unit that fits the integers best restores it.
-    const V length = hn::Mul(norm, scale);
-    const V share = hn::Div(hn::Add(lost[0], lost[1]), hn::Mul(length, length));
-    store(hn::MulAdd(unit, share, unit), units + j);
+    });
+  }
+
+  // Equal values all round the same way, and the iteration magnifies the change in length. The
+  // unit that fits the integers best restores it.
+#pragma GCC unroll 4
+  for (int j = 0; j < kWidth; ++j) {
+    const V length = hn::Mul(norms[j], scales[j]);
+    const V share = hn::Div(hn::Add(lost[j][0], lost[j][1]), hn::Mul(length, length));
+    store(hn::Div(hn::Add(share, splat(1)), scales[j]), units + j * kLanes);
   }
 }
 
@@ -88,12 +105,14 @@ void pack(const Matrix& matrix, bool of_rows, const Packed& out, const Region& r
     const std::int64_t depth = least(kRun, out.depth - start);
     for (std::int64_t line = region.column; line < region.column_end; line += kPatch) {
       for (std::int64_t k = 0; k < depth; k += kPatch) {
+        const Matrix from = {of_rows ? element(in, line, start + k) : element(in, start + k, line),
+                             in.stride};
         const Matrix to = {run + k * kPatch, kPatch};
         if (of_rows) {
-          transpose_patch({element(in, line, start + k), in.stride}, to, 0, 0);
+          fetch_patch(from, kPatch, 0);
+          transpose_patch(from, to, 0, 0);
         } else {
-          const Matrix from = {element(in, start + k, line), in.stride};
-          for (std::int64_t i = 0; i < kPatch; ++i) prefetch(element(from, i, kPatch));
+          fetch_patch(from, 0, kPatch);
           map_patch(from, to, 0, 0,
                     [](V x, std::int64_t, std::int64_t) SPANSTEP_LAMBDA { return x; });
         }
@@ -163,7 +182,7 @@ template <int kRows, int kPatches>
 
 /// Cuts a tile into runs of rows that fill the register file without spilling.
 template <int kPatches>
-SPANSTEP_INLINE void accumulate_tile(const IntegerPass& pass) {
+SPANSTEP_INLINE void accumulate_integer_tile(const IntegerPass& pass) {
   if constexpr (kLanes == 8) {
     accumulate_pairs<6, kPatches>(pass, 0);
     accumulate_pairs<5, kPatches>(pass, 6);
@@ -190,18 +209,27 @@ void start_patch(const Product& p, float s, float t, std::int64_t row, std::int6
 void multiply_packed(const Product& p, const Packed& a, const Packed& b, const Region& region) {
   const bool has_identity = a.identity != 0 || b.identity != 0;
   for (std::int64_t start = 0; start < p.depth; start += kRun) {
-    for_each_tile(
-        p, region, [&]<int kPatches>(std::int64_t row, std::int64_t column) SPANSTEP_LAMBDA {
-          const std::int64_t end = column + kPatches * kPatch;
-          for (std::int64_t j = column; j < end && start == 0 && has_identity; j += kPatch)
-            start_patch(p, a.identity, b.identity, row, j);
-          accumulate_tile<kPatches>(IntegerPass{pairs_of(a, start, row), pairs_of(b, start, column),
-                                                units_of(a, start, row), units_of(b, start, column),
-                                                element(p.out, row, column), p.out.stride,
-                                                pairs_in_run(a, start), start > 0 || has_identity});
-          for (std::int64_t j = column; j < end; j += kPatch)
-            end_pass(p, row, j, least(start + kRun, p.depth));
-        });
+    const std::int64_t end = least(start + kRun, p.depth);
+    const auto tile = [&]<int kPatches>(std::int64_t row, std::int64_t column) SPANSTEP_LAMBDA {
+      for (std::int64_t j = column; j < column + kPatches * kPatch; j += kPatch) {
+        if (end == p.depth && p.addend.data != nullptr) fetch_patch(p.addend, row, j);
+        if (end == p.depth && p.symmetric) fetch_patch(p.out, j, row);
+        if (start > 0) continue;
+        // What the next tile begins with.
+        fetch_patch(p.out, row + kPatch, j);
+        if (!has_identity) continue;
+        fetch_patch(p.a, row + kPatch, j);
+        if (a.identity != 0) fetch_patch(p.b, row + kPatch, j);
+        start_patch(p, a.identity, b.identity, row, j);
+      }
+      accumulate_integer_tile<kPatches>({pairs_of(a, start, row), pairs_of(b, start, column),
+                                         units_of(a, start, row), units_of(b, start, column),
+                                         element(p.out, row, column), p.out.stride,
+                                         pairs_in_run(a, start), start > 0 || has_identity});
+      for (std::int64_t j = column; j < column + kPatches * kPatch; j += kPatch)
+        end_pass(p, row, j, end);
+    };
+    for_each_tile(p, region, tile);
   }
   // One packing of a square serves as its rows and as its columns, so they must be equal.
   const std::int64_t end = p.symmetric ? least(region.row_end, region.column_end) : 0;

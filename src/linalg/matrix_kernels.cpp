@@ -5,12 +5,10 @@
 namespace spanstep::internal::kernels::SPANSTEP_ISA {
 namespace {
 
-constexpr std::int64_t kVectors = kPatch / kLanes;
-
 /// The depth of one pass over a region: a panel of `a` and one of `b` then share half of L1.
 constexpr std::int64_t kPassDepth = 128;
 
-/// What the innermost loops need of a product, for one patch and one pass.
+/// What the innermost loops need of a product, for one tile and one pass.
 struct Pass {
   const float* a;
   const float* b;
@@ -22,10 +20,11 @@ struct Pass {
   bool resumes;
 };
 
-/// `kRows` rows of a patch, with all their sums in registers. `kLooksAhead` fetches the next
+/// `kRows` rows of a tile, with all their sums in registers. `kLooksAhead` fetches the next
 /// patch's part of a transposed `a`, whose stride is too long for the CPU to follow.
-template <int kRows, bool kTransposed, bool kLooksAhead = false>
+template <int kRows, int kPatches, bool kTransposed, bool kLooksAhead = false>
 [[gnu::noinline]] void accumulate(const Pass& pass, std::int64_t first_row) {
+  constexpr int kWidth = kPatches * kPatch / kLanes;
   const std::int64_t across = kTransposed ? 1 : pass.a_stride;
   const std::int64_t along = kTransposed ? pass.a_stride : 1;
   const std::int64_t b_stride = pass.b_stride;
@@ -33,13 +32,10 @@ template <int kRows, bool kTransposed, bool kLooksAhead = false>
   const float* a = pass.a + first_row * across;
   const float* b = pass.b;
   float* out = pass.out + first_row * out_stride;
-  V sums[kRows][kVectors];
+  V sums[kRows][kWidth];
   const auto each_sum = [&](auto body) SPANSTEP_LAMBDA {
-#pragma GCC unroll 16
-    for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 16
-      for (int j = 0; j < kVectors; ++j) body(sums[i][j], i, j * kLanes);
-    }
+    for_each_sum<kRows, kWidth>([&](int i, int j)
+                                    SPANSTEP_LAMBDA { body(sums[i][j], i, j * kLanes); });
   };
   each_sum([](V& sum, int, std::int64_t) SPANSTEP_LAMBDA { sum = hn::Zero(kF); });
   std::int64_t left = pass.depth;
@@ -58,38 +54,42 @@ template <int kRows, bool kTransposed, bool kLooksAhead = false>
                SPANSTEP_LAMBDA { store(sum, out + i * out_stride + j); });
 }
 
-/// Cuts a patch into runs of rows that fill the register file without spilling.
-template <bool kTransposed>
-SPANSTEP_INLINE void accumulate_patch(const Pass& pass) {
-  if constexpr (kLanes == 16) {
-    for (std::int64_t i = 0; i < kPatch; i += 8) accumulate<8, kTransposed>(pass, i);
-  } else if constexpr (kLanes == 8 || (kLanes == 4 && HWY_ARCH_ARM_A64)) {
-    accumulate<6, kTransposed>(pass, 0);
-    accumulate<5, kTransposed>(pass, 6);
-    accumulate<5, kTransposed, kTransposed>(pass, 11);
+/// Cuts a tile into runs of rows that fill the register file without spilling.
+template <int kPatches, bool kTransposed>
+SPANSTEP_INLINE void accumulate_tile(const Pass& pass) {
+  if constexpr (kLanes == 8 || (kLanes == 4 && HWY_ARCH_ARM_A64)) {
+    accumulate<6, kPatches, kTransposed>(pass, 0);
+    accumulate<5, kPatches, kTransposed>(pass, 6);
+    accumulate<5, kPatches, kTransposed, kTransposed>(pass, 11);
   } else {
-    for (std::int64_t i = 0; i < kPatch; i += 2) accumulate<2, kTransposed>(pass, i);
+    constexpr int kRows = kLanes == 16 ? 8 : 2;
+    for (std::int64_t i = 0; i < kPatch; i += kRows)
+      accumulate<kRows, kPatches, kTransposed>(pass, i);
   }
 }
 
 template <bool kTransposed>
 void multiply_region(const Product& p, const Region& region) {
-  Pass pass = {nullptr, nullptr, nullptr, p.a.stride, p.b.stride, p.out.stride, 0, false};
   for (std::int64_t start = 0; start < p.depth; start += kPassDepth) {
-    pass.depth = least(kPassDepth, p.depth - start);
-    pass.resumes = start > 0;
-    for (std::int64_t column = region.column; column < region.column_end; column += kPatch) {
-      pass.b = element(p.b, start, column);
-      const std::int64_t first_row = p.symmetric ? most(region.row, column) : region.row;
-      for (std::int64_t row = first_row; row < region.row_end; row += kPatch) {
-        pass.a = kTransposed ? element(p.a, start, row) : element(p.a, row, start);
-        pass.out = element(p.out, row, column);
-        // The next patch of the result.
-        for (std::int64_t i = 0; i < kPatch; ++i) prefetch(pass.out + (kPatch + i) * p.out.stride);
-        accumulate_patch<kTransposed>(pass);
-        end_pass(p, row, column, start + pass.depth);
-      }
-    }
+    const std::int64_t end = least(start + kPassDepth, p.depth);
+    for_each_tile(p, region,
+                  [&]<int kPatches>(std::int64_t row, std::int64_t column) SPANSTEP_LAMBDA {
+                    for (std::int64_t j = column; j < column + kPatches * kPatch; j += kPatch) {
+                      fetch_patch(p.out, row + kPatch, j);
+                      if (end == p.depth) continue;
+                      // Between them, the patches of a region bring the next pass's operands into
+                      // L2.
+                      const std::int64_t k = end + j - region.column;
+                      kTransposed ? fetch_patch(p.a, k, row) : fetch_patch(p.a, row, k);
+                      fetch_patch(p.b, end + row - region.row, j);
+                    }
+                    accumulate_tile<kPatches, kTransposed>(
+                        {kTransposed ? element(p.a, start, row) : element(p.a, row, start),
+                         element(p.b, start, column), element(p.out, row, column), p.a.stride,
+                         p.b.stride, p.out.stride, end - start, start > 0});
+                    for (std::int64_t j = column; j < column + kPatches * kPatch; j += kPatch)
+                      end_pass(p, row, j, end);
+                  });
   }
 }
 

@@ -29,7 +29,7 @@ struct Iteration {
 };
 
 /// Below this short side, packing costs more than integer products save.
-inline constexpr std::int64_t kLeastIntegerSide = 64;
+inline constexpr std::int64_t kLeastIntegerSide = 96;
 
 constexpr bool takes_integers(const Iteration& iteration, const Extents& piece) {
   return iteration.arithmetic == Arithmetic::i16 &&

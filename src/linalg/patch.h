@@ -13,6 +13,12 @@ SPANSTEP_INLINE float* element(const Matrix& matrix, std::int64_t row, std::int6
   return matrix.data + row * matrix.stride + column;
 }
 
+/// Asks for a patch to be brought into L2. It may lie outside the matrix.
+SPANSTEP_INLINE void fetch_patch(const Matrix& matrix, std::int64_t row, std::int64_t column) {
+  const float* start = element(matrix, row, column);
+  for (std::int64_t i = 0; i < kPatch; ++i) __builtin_prefetch(start + i * matrix.stride, 0, 2);
+}
+
 /// to(column, row) = the transpose of the patch from(row, column).
 SPANSTEP_INLINE void transpose_patch(const Matrix from, const Matrix to, std::int64_t row,
                                      std::int64_t column) {
@@ -100,12 +106,17 @@ SPANSTEP_INLINE void finish_patch(const Product& p, std::int64_t row, std::int64
 /// Moves a patch of `out` into the totals, and after the last stretch moves those back.
 [[gnu::noinline]] inline void end_stretch(const Product& p, std::int64_t row, std::int64_t column,
                                           std::int64_t done) {
+  const bool is_first = done <= kStretch;
+  const bool is_last = done == p.depth;
   for (std::int64_t i = row; i < row + kPatch; ++i) {
     float* sums = element(p.out, i, column);
     double* totals = p.totals + i * p.out.stride + column;
-    for (std::int64_t j = 0; j < kPatch; ++j) {
-      totals[j] = (done > kStretch ? totals[j] : 0) + sums[j];
-      sums[j] = done == p.depth ? static_cast<float>(totals[j]) : 0;
+    for (std::int64_t j = 0; j < kPatch; j += Wide::kPartLanes) {
+      const hn::Rebind<float, Doubles> narrow;
+      const VD total = hn::Add(is_first ? hn::Zero(kD) : hn::LoadU(kD, totals + j),
+                               hn::PromoteTo(kD, hn::LoadU(narrow, sums + j)));
+      hn::StoreU(total, kD, totals + j);
+      hn::StoreU(is_last ? hn::DemoteTo(narrow, total) : hn::Zero(narrow), narrow, sums + j);
     }
   }
 }

@@ -44,7 +44,7 @@ double check_step(const Muon& rule, const Shape& shape, const Values& values) {
 }
 
 TEST_CASE("integers follow the formulas on every kind of gradient") {
-  for (const Shape& shape : {Shape{1, 1}, Shape{64, 64}, Shape{67, 301}}) {
+  for (const Shape& shape : {Shape{1, 1}, Shape{96, 96}, Shape{99, 263}}) {
     for (const Kind kind : kKinds) {
       CAPTURE(kind);
       const Values values = gradient_of(kind, shape);
@@ -56,14 +56,14 @@ TEST_CASE("integers follow the formulas on every kind of gradient") {
 
 TEST_CASE("integers follow the formulas over several runs and stretches of the depth") {
   check_step(kFourSteps, {273, 257}, gradient_of(Kind::gaussian, {273, 257}));
-  check_step(kPolarExpress, {64, 4201}, gradient_of(Kind::few_values, {64, 4201}));
+  check_step(kPolarExpress, {96, 2101}, gradient_of(Kind::few_values, {96, 2101}));
 }
 
 TEST_CASE("integers follow the formulas where rows and columns differ vastly in size") {
-  const Shape shape = {200, 70};
+  const Shape shape = {200, 100};
   Values values = gaussian(count_of(shape), 1);
   for (std::size_t i = 0; i < values.size(); ++i)
-    values[i] = std::ldexp(values[i], -static_cast<int>(i / 70 / 2 + i % 70));
+    values[i] = std::ldexp(values[i], -static_cast<int>(i / 100 / 2 + i % 100));
   check_step(kJordan, shape, values);
   check_step(kJordan, shape, gaussian(count_of(shape), 1, 1e-25F));
   check_step(kFourSteps, shape, gaussian(count_of(shape), 1, 1e-25F));
@@ -80,21 +80,21 @@ TEST_CASE("a matrix that all threads share gets the same bits from integers") {
   CHECK(same_bits(stepped(kJordan, gradient, shape, {.executor = &shuffled}), alone));
 }
 
-TEST_CASE("integers are used from a short side of 64, except by the baseline") {
+TEST_CASE("integers are used from a short side of 96, except by the baseline") {
   for (const Isa isa : available_isas()) {
-    for (const Shape& shape : {Shape{63, 100}, Shape{100, 64}}) {
+    for (const Shape& shape : {Shape{95, 100}, Shape{100, 96}}) {
       CAPTURE(name_of(isa), shape);
       const Tensor gradient(shape, gaussian(count_of(shape), 1));
       CHECK(same_bits(stepped(kJordan, gradient, shape, {.isa = isa}),
                       stepped({}, gradient, shape, {.isa = isa})) ==
-            (isa == Isa::baseline || shape[0] == 63));
+            (isa == Isa::baseline || shape[0] == 95));
     }
   }
 }
 
 TEST_CASE("a group can turn to integers between steps") {
-  Rig changed({Muon{.lr = 0}, {130, 70}});
-  Rig always({Muon{.lr = 0, .arithmetic = Arithmetic::i16}, {130, 70}});
+  Rig changed({Muon{.lr = 0}, {170, 100}});
+  Rig always({Muon{.lr = 0, .arithmetic = Arithmetic::i16}, {170, 100}});
   for (Rig* rig : {&changed, &always}) {
     rig->advance(0, 1);
     rig->optimizer.set_rule(rig->group, kJordan);
@@ -104,7 +104,7 @@ TEST_CASE("a group can turn to integers between steps") {
 }
 
 TEST_CASE("without the guard, integers do not hide a NaN") {
-  const Shape shape = {130, 70};
+  const Shape shape = {170, 100};
   Values values = gaussian(count_of(shape), 1);
   values[777] = NAN;
   const Values weights = stepped(kJordan, Tensor(shape, values), shape, {.check_finite = false});
@@ -128,7 +128,7 @@ TEST_CASE("only Muon and its recipe take i16") {
 
 // Takes minutes, and runs only when it is named. It prints the manual's figures.
 TEST_CASE("integers follow the formulas at the sizes of real models", "[.large]") {
-  for (const Shape& shape : {Shape{768, 768}, Shape{4096, 1024}, Shape{64, 200003}}) {
+  for (const Shape& shape : {Shape{768, 768}, Shape{4096, 1024}, Shape{96, 200003}}) {
     double jordan = 0;
     double polar_express = 0;
     for (const Kind kind : kKinds) {
