@@ -74,9 +74,10 @@ endforeach()
 
 target_link_libraries(shard_threads_test PRIVATE sharded_cases)
 
-foreach(example custom_rule first_steps quantize)
+foreach(example custom_rule eigen_fit first_steps quantize whole_run)
   add_executable(example_${example} ${PROJECT_SOURCE_DIR}/docs/examples/${example}.cpp)
   spanstep_own_target(example_${example})
+  target_compile_options(example_${example} PRIVATE -O0)
   target_include_directories(example_${example} SYSTEM PRIVATE ${SPANSTEP_EIGEN_DIR})
   target_link_libraries(example_${example} PRIVATE spanstep)
   add_test(NAME examples/${example} COMMAND example_${example})

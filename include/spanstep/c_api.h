@@ -27,7 +27,7 @@ typedef enum {
   SPANSTEP_MISMATCH = 8
 } spanstep_status;
 
-enum { SPANSTEP_F32 = 0, SPANSTEP_BF16 = 1, SPANSTEP_F16 = 2 };
+enum { SPANSTEP_F32 = 0, SPANSTEP_BF16 = 1, SPANSTEP_F16 = 2, SPANSTEP_F64 = 3 };
 
 /* Rank 1 to 3. The first `rank` entries count, outermost first; strides are in elements. */
 typedef struct {
@@ -37,6 +37,16 @@ typedef struct {
   int64_t shape[3];
   int64_t strides[3];
 } spanstep_view;
+
+/* Rank 0 to 8, in the host's own order of axes. NULL strides mean dense and row-major. Calls copy
+ * the shape and the strides. */
+typedef struct {
+  void* data;
+  int32_t dtype;
+  int32_t rank;
+  const int64_t* shape;
+  const int64_t* strides;
+} spanstep_array;
 
 /* Why this thread's last call that did not return SPANSTEP_OK did not. Never NULL; valid until
  * the thread's next call. */
@@ -171,6 +181,12 @@ SPANSTEP_API spanstep_status spanstep_optimizer_add_param(spanstep_optimizer* op
 SPANSTEP_API spanstep_status spanstep_optimizer_add_param_with_state(
     spanstep_optimizer* optimizer, int64_t group, const char* name, const spanstep_view* weights,
     const spanstep_state* state, int64_t* param);
+/* `axes`: {"fan_out": [0], "stack": []}, which are the defaults; all other axes are fan-in. With
+ * NULL data, bind some before a step moves it. */
+SPANSTEP_API spanstep_status spanstep_optimizer_add_array(spanstep_optimizer* optimizer,
+                                                          int64_t group, const char* name,
+                                                          const spanstep_array* weights,
+                                                          const char* axes, int64_t* param);
 SPANSTEP_API spanstep_status spanstep_optimizer_find_param(const spanstep_optimizer* optimizer,
                                                            const char* name, int64_t* param);
 /* Either of `state` and `step_count` may be NULL. */
@@ -192,6 +208,28 @@ SPANSTEP_API spanstep_status spanstep_optimizer_set_weights(spanstep_optimizer* 
 SPANSTEP_API spanstep_status spanstep_optimizer_set_output(spanstep_optimizer* optimizer,
                                                            int64_t param,
                                                            const spanstep_view* output);
+/* The same three for arrays. NULL unbinds. */
+SPANSTEP_API spanstep_status spanstep_optimizer_set_grad_array(spanstep_optimizer* optimizer,
+                                                               int64_t param,
+                                                               const spanstep_array* grad);
+SPANSTEP_API spanstep_status spanstep_optimizer_set_weights_array(spanstep_optimizer* optimizer,
+                                                                  int64_t param,
+                                                                  const spanstep_array* weights);
+SPANSTEP_API spanstep_status spanstep_optimizer_set_output_array(spanstep_optimizer* optimizer,
+                                                                 int64_t param,
+                                                                 const spanstep_array* output);
+/* values: [count, columns]. Like a view's memory, `rows` stays the caller's, and each step reads
+ * and checks it. */
+SPANSTEP_API spanstep_status spanstep_optimizer_set_grad_rows(spanstep_optimizer* optimizer,
+                                                              int64_t param, const int64_t* rows,
+                                                              const spanstep_view* values);
+
+/* The weights to evaluate: the average of a group with average_decay, or a schedule-free rule's. */
+SPANSTEP_API spanstep_status spanstep_optimizer_average(spanstep_optimizer* optimizer,
+                                                        int64_t param, const spanstep_view* out);
+SPANSTEP_API spanstep_status spanstep_optimizer_average_array(spanstep_optimizer* optimizer,
+                                                              int64_t param,
+                                                              const spanstep_array* out);
 
 SPANSTEP_API spanstep_status spanstep_optimizer_scratch_bytes(const spanstep_optimizer* optimizer,
                                                               int64_t* bytes);
@@ -230,7 +268,10 @@ SPANSTEP_API spanstep_status
 spanstep_optimizer_checkpoint_bytes(const spanstep_optimizer* optimizer, int64_t* bytes);
 SPANSTEP_API spanstep_status spanstep_optimizer_save_memory(const spanstep_optimizer* optimizer,
                                                             void* memory, int64_t bytes);
-/* Options: partial, keep_options. */
+/* {"weights": true, "metadata": {"epoch": "3"}}. The load's report has the metadata. */
+SPANSTEP_API spanstep_status spanstep_optimizer_save_with(const spanstep_optimizer* optimizer,
+                                                          const char* path, const char* options);
+/* Options: partial, keep_options, weights. */
 SPANSTEP_API spanstep_status spanstep_optimizer_load_with(spanstep_optimizer* optimizer,
                                                           const char* path, const char* options);
 SPANSTEP_API spanstep_status spanstep_optimizer_load_memory(spanstep_optimizer* optimizer,
@@ -242,9 +283,14 @@ SPANSTEP_API spanstep_status spanstep_optimizer_load_report(spanstep_optimizer* 
                                                             const char** report);
 
 /* A step's lr_scale under {"schedule": "cosine", "warmup_steps": 100, "total_steps": 5000};
- * the other schedules are "linear" and "wsd". */
+ * the other schedules are "linear", "wsd" and "constant". */
 SPANSTEP_API spanstep_status spanstep_schedule(const char* schedule, int64_t step,
                                                double* lr_scale);
+
+/* Dynamic loss scaling: advances both numbers after a step. Start them at 65536 and 0. Options:
+ * growth_factor, backoff_factor, growth_interval. */
+SPANSTEP_API spanstep_status spanstep_loss_scale(const char* options, int32_t applied,
+                                                 double* scale, int64_t* good_steps);
 
 /* ---- The stateless call ---- */
 

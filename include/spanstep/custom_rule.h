@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -52,6 +53,8 @@ struct CustomRule {
   CustomKernel kernel = {};
   double lr = 1e-3;
   double weight_decay = 0;
+  bool maximize = false;
+  std::optional<double> average_decay = {};
 };
 
 }  // namespace spanstep

@@ -6,10 +6,21 @@
 
 namespace spanstep {
 
-enum class DType : std::int32_t { f32 = 0, bf16 = 1, f16 = 2 };
+enum class DType : std::int32_t { f32 = 0, bf16 = 1, f16 = 2, f64 = 3 };
 
 /// Bytes per element.
-constexpr std::int64_t size_of(DType dtype) { return dtype == DType::f32 ? 4 : 2; }
+constexpr std::int64_t size_of(DType dtype) {
+  switch (dtype) {
+    case DType::f64:
+      return 8;
+    case DType::f32:
+      return 4;
+    case DType::bf16:
+    case DType::f16:
+      break;
+  }
+  return 2;
+}
 
 struct BFloat16 {
   std::uint16_t bits = 0;
@@ -28,6 +39,10 @@ struct DTypeOf {};
 template <>
 struct DTypeOf<float> {
   static constexpr DType value = DType::f32;
+};
+template <>
+struct DTypeOf<double> {
+  static constexpr DType value = DType::f64;
 };
 template <>
 struct DTypeOf<BFloat16> {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -14,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "spanstep/array.h"
 #include "spanstep/error.h"
 #include "spanstep/recipes.h"
 #include "spanstep/runtime.h"
@@ -63,11 +65,19 @@ struct ParamStats {
   double update_ratio = 0;  ///< The update's norm over the weights' before it; infinite from zero.
 };
 
+using Metadata = std::map<std::string, std::string>;
+
+struct SaveOptions {
+  bool weights = false;    ///< Stores them too, each under its parameter's name.
+  Metadata metadata = {};  ///< The host's own, in UTF-8. Keys may not start with "spanstep.".
+};
+
 struct LoadOptions {
   /// Loads the parameters that match and reports the others, instead of refusing the checkpoint.
   bool partial = false;
   /// Keeps this optimizer's options and its groups', instead of restoring the saved ones.
   bool keep_options = false;
+  bool weights = false;  ///< Also writes the stored weights to those that are bound.
 };
 
 struct LoadReport {
@@ -87,6 +97,7 @@ struct LoadReport {
   std::int64_t loaded = 0;
   std::vector<Omission> left_out = {};
   std::vector<Change> changed = {};
+  Metadata metadata = {};
 };
 
 /// A gradient to bind: a view, a span or vector, or `{}` for none. Steps only read it;
@@ -131,9 +142,9 @@ class SPANSTEP_API Optimizer {
   /// One rank of a sharded optimizer. Every rank registers the same whole parameters, and holds the
   /// state of its own shards. A step averages the ranks' gradients and gives all the same weights.
   ///
-  /// This constructor, `step`, `step_param`, `check_gradients`, `save` and `load` are collective:
-  /// all ranks call them together, and unless the transport fails, they fail on all or on none. See
-  /// docs/distributed.md.
+  /// This constructor, `step`, `step_param`, `check_gradients`, `average`, `save` and `load` are
+  /// collective: all ranks call them together, and unless the transport fails, they fail on all or
+  /// on none. See docs/distributed.md.
   explicit Optimizer(std::unique_ptr<Transport> transport, const OptimizerOptions& options = {});
   Optimizer(Optimizer&& other) noexcept;
   Optimizer& operator=(Optimizer&& other) noexcept;
@@ -142,7 +153,8 @@ class SPANSTEP_API Optimizer {
   GroupId add_group(const Rule& rule, const Precision& precision = {});
   RecipeGroups add_recipe(const Recipe& recipe, const Precision& precision = {});
 
-  /// Registers weights under a unique UTF-8 name and allocates their state.
+  /// Registers weights under a unique UTF-8 name and reserves their state, which becomes resident
+  /// when it is first used.
   ParamId add(GroupId group, std::string_view name, const View& weights,
               const Gradient& gradient = {});
   ParamId add(RecipeGroups groups, std::string_view name, const View& weights,
@@ -152,6 +164,12 @@ class SPANSTEP_API Optimizer {
   ParamId add(GroupId group, std::string_view name, const View& weights, const Gradient& gradient,
               const State& state);
 
+  /// Registers an array, which the rule sees as the matrices that `axes` describe; one of rank 0 or
+  /// 1 is flat. Checkpoints keep its shape. If its data is null, bind some before a step moves it.
+  /// A recipe's matrix group passes on to its partner what is flat or has one row or one column.
+  ParamId add_array(GroupId group, std::string_view name, const Array& weights,
+                    const Axes& axes = {});
+
   /// Binds a gradient until it is set again. With none, the parameter, its state and its step
   /// count stand still.
   void set_grad(ParamId param, const Gradient& gradient);
@@ -160,6 +178,15 @@ class SPANSTEP_API Optimizer {
   /// Makes steps write the parameter's change (decay included) to `output` and leave its weights
   /// alone; `{}` ends that. `output` may be the gradient's own view.
   void set_output(ParamId param, const View& output);
+  /// The same three for arrays, which have the shape and the order in memory of the one that was
+  /// registered. `{}` unbinds.
+  void set_grad_array(ParamId param, const Array& gradient);
+  void set_weights_array(ParamId param, const Array& weights);
+  void set_output_array(ParamId param, const Array& output);
+  /// Binds a gradient for some rows of a matrix under an elementwise rule: `values` has a row for
+  /// each entry of `rows`. Those that repeat are added up, and the others stand still. Each step
+  /// reads both anew.
+  void set_grad_rows(ParamId param, std::span<const std::int64_t> rows, const Gradient& values);
   /// For objects that change their buffers: each call that uses the parameter first asks `locate`
   /// where it is, and rebinds it. An empty function ends that. spanstep/eigen.h has this for Eigen.
   void follow(ParamId param, std::function<Location()> locate);
@@ -211,13 +238,18 @@ class SPANSTEP_API Optimizer {
   /// Fills every bound gradient with zeros.
   void zero_grad();
 
-  /// Writes all that later steps depend on, but not the weights, as safetensors. The file is
+  /// Writes the weights to evaluate: their average under `average_decay`, or a schedule-free
+  /// rule's. `out` may be the weights' own view, once training has ended.
+  void average(ParamId param, const View& out) const;
+  void average_array(ParamId param, const Array& out) const;
+
+  /// Writes all that later steps depend on as safetensors, the weights only if asked. The file is
   /// replaced in one go: after a crash it is the old checkpoint or the new one. Of a sharded
   /// optimizer's ranks, rank 0 alone uses its path, here and in `load`.
-  void save(const std::filesystem::path& path) const;
-  /// `memory` has `checkpoint_bytes()` bytes. Ranks other than 0 may give none.
-  void save(std::span<std::byte> memory) const;
-  [[nodiscard]] std::size_t checkpoint_bytes() const;
+  void save(const std::filesystem::path& path, const SaveOptions& options = {}) const;
+  /// `memory` has `checkpoint_bytes(options)` bytes. Ranks other than 0 may give none.
+  void save(std::span<std::byte> memory, const SaveOptions& options = {}) const;
+  [[nodiscard]] std::size_t checkpoint_bytes(const SaveOptions& options = {}) const;
 
   /// Restores the registered parameters by name. It checks everything before it changes anything.
   LoadReport load(const std::filesystem::path& path, const LoadOptions& options = {});
@@ -241,7 +273,8 @@ class SPANSTEP_API Optimizer {
   [[nodiscard]] std::string_view name(ParamId param) const;
   [[nodiscard]] GroupId group(ParamId param) const;
   [[nodiscard]] std::int64_t step_count(ParamId param) const;
-  /// Not of a sharded optimizer, where no rank has it whole.
+  /// An array's is in the shape of its matrices. Not of a sharded optimizer, where no rank has it
+  /// whole.
   [[nodiscard]] const State& state(ParamId param) const;
   /// Who steps what; empty unless sharded. The next collective call fixes it for the parameters
   /// that are registered by then.

@@ -1,5 +1,8 @@
 // The update rules. docs/optimizers.md has the formulas and the credits.
 // Each yields a direction u and applies w <- (1 - lr * weight_decay) * w - lr * u.
+//
+// All have `maximize`, which turns the gradient round, and `average_decay`, which keeps a moving
+// average of the weights for `Optimizer::average`.
 #pragma once
 
 #include <array>
@@ -43,6 +46,10 @@ struct AdamW {
   EpsMode eps_mode = EpsMode::corrected;
   DecayMode decay_mode = DecayMode::lr;
   bool bias_correction = true;
+  bool amsgrad = false;   ///< Divides by the largest second moment so far (Reddi et al.).
+  bool nesterov = false;  ///< The first moment looks one step ahead (Dozat, in optax's form).
+  bool maximize = false;
+  std::optional<double> average_decay = {};
 };
 
 /// What Muon's orthogonal R x C update is multiplied by.
@@ -95,6 +102,8 @@ struct Muon {
   /// Decays only the weights that the update also moves toward zero.
   bool cautious_decay = false;
   NsNormalization normalization = NsNormalization::frobenius;
+  bool maximize = false;
+  std::optional<double> average_decay = {};
 };
 
 /// Momentum, partly orthogonalized tile by tile, at a cost per weight that does not grow with the
@@ -106,6 +115,8 @@ struct TiledMuon {
   double weight_decay = 0;
   std::int64_t tile_size = 32;
   std::int64_t ns_steps = 5;
+  bool maximize = false;
+  std::optional<double> average_decay = {};
 };
 
 /// Nesterov momentum with each row scaled to unit length. The cheapest rule. Not for embeddings:
@@ -115,6 +126,8 @@ struct Rmnp {
   double beta = 0.95;      ///< Of the stored average.
   double momentum = 0.95;  ///< Of the Nesterov blend of that average with the gradient.
   double weight_decay = 0;
+  bool maximize = false;
+  std::optional<double> average_decay = {};
 };
 
 /// AdamW, with each row turned toward its first moment where its second moments are even.
@@ -126,6 +139,8 @@ struct RowBlendAdamW {
   double weight_decay = 0;
   double row_blend = 0.1;  ///< 0 is AdamW.
   std::int64_t row_blend_warmup_steps = 600;
+  bool maximize = false;
+  std::optional<double> average_decay = {};
 };
 
 /// Adam on the sum of the moments that came with the largest recent gradients. For any shape.
@@ -139,6 +154,8 @@ struct AdamCM {
   std::int64_t buffer_capacity = 10;  ///< Each entry costs 4 bytes a weight.
   double decay_lambda = 0.8;          ///< Multiplies the entries' priorities at every step.
   Arithmetic arithmetic = Arithmetic::f32;
+  bool maximize = false;
+  std::optional<double> average_decay = {};
 };
 
 /// Adam with the mean of a buffer of past momenta added to its own (Malviya et al.): the published
@@ -151,6 +168,8 @@ struct CriticalMomenta {
   double weight_decay = 0;
   std::int64_t buffer_capacity = 5;  ///< Each entry costs as much as one moment.
   double decay_lambda = 0.7;
+  bool maximize = false;
+  std::optional<double> average_decay = {};
 };
 
 /// Stochastic gradient descent, with Polyak's or Nesterov's momentum. For any shape.
@@ -160,6 +179,8 @@ struct Sgd {
   double dampening = 0;
   double weight_decay = 0;  ///< L2: it joins the gradient.
   bool nesterov = false;
+  bool maximize = false;
+  std::optional<double> average_decay = {};
 };
 
 /// Adam's second moment as a product of a row's and a column's, with no first moment (Shazeer and
@@ -172,11 +193,74 @@ struct Adafactor {
   double eps2 = 1e-3;               ///< The least RMS that a step is relative to.
   double d = 1;                     ///< The direction's RMS is clipped to this.
   double weight_decay = 0;
+  bool maximize = false;
+  std::optional<double> average_decay = {};
+};
+
+/// Divides the gradient by its running root mean square (Tieleman and Hinton). For any shape.
+struct RmsProp {
+  double lr = 1e-2;
+  double alpha = 0.99;  ///< Of the running mean.
+  double eps = 1e-8;
+  double weight_decay = 0;  ///< L2: it joins the gradient.
+  double momentum = 0;
+  bool centered = false;  ///< Divides by the standard deviation instead (Graves).
+  bool maximize = false;
+  std::optional<double> average_decay = {};
+};
+
+/// Divides the gradient by the root of the sum of all its squares (Duchi et al.). For any shape.
+struct Adagrad {
+  double lr = 1e-2;
+  double lr_decay = 0;      ///< The rate is divided by 1 + (t - 1) lr_decay.
+  double weight_decay = 0;  ///< L2: it joins the gradient.
+  double initial_accumulator_value = 0;
+  double eps = 1e-10;
+  bool maximize = false;
+  std::optional<double> average_decay = {};
+};
+
+/// The sign of a momentum (Chen et al.). For any shape, with half of AdamW's state.
+struct Lion {
+  double lr = 1e-4;
+  double beta1 = 0.9;   ///< Of the blend whose sign is taken.
+  double beta2 = 0.99;  ///< Of the stored momentum.
+  double weight_decay = 0;
+  bool maximize = false;
+  std::optional<double> average_decay = {};
+};
+
+/// AdamW with a second, slow momentum (Pagliardini, Ablin and Grangier). For any shape.
+struct AdEMAMix {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double beta3 = 0.9999;          ///< Of the slow momentum.
+  double alpha = 2;               ///< Its weight.
+  std::int64_t warmup_steps = 0;  ///< Of `beta3` and `alpha`, not of the rate.
+  bool maximize = false;
+  std::optional<double> average_decay = {};
+};
+
+/// Averages its iterates in place of a schedule (Defazio et al.). For any shape. Gradients are
+/// taken at the host's weights; evaluate and publish those of `Optimizer::average`.
+struct ScheduleFreeAdamW {
+  double lr = 0.0025;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  std::int64_t warmup_steps = 0;
+  bool maximize = false;
+  std::optional<double> average_decay = {};
 };
 
 /// Later releases add alternatives at the end: give a visitor a generic overload.
-using Rule = std::variant<AdamW, Muon, TiledMuon, Rmnp, RowBlendAdamW, AdamCM, CriticalMomenta,
-                          CustomRule, Sgd, Adafactor>;
+using Rule =
+    std::variant<AdamW, Muon, TiledMuon, Rmnp, RowBlendAdamW, AdamCM, CriticalMomenta, CustomRule,
+                 Sgd, Adafactor, RmsProp, Adagrad, Lion, AdEMAMix, ScheduleFreeAdamW>;
 
 /// The name that JSON options use, such as "tiled_muon".
 SPANSTEP_API const char* name_of(const Rule& rule);

@@ -36,4 +36,11 @@ struct SPANSTEP_API WsdSchedule {
   double operator()(std::int64_t step) const;
 };
 
+/// Stays at 1 after the warm-up, for as long as the run lasts.
+struct SPANSTEP_API ConstantSchedule {
+  std::int64_t warmup_steps = 0;
+
+  double operator()(std::int64_t step) const;
+};
+
 }  // namespace spanstep

@@ -1,9 +1,11 @@
 // The whole C++ interface, except spanstep/eigen.h and spanstep/mpi.h.
 #pragma once
 
+#include "spanstep/array.h"
 #include "spanstep/custom_rule.h"
 #include "spanstep/error.h"
 #include "spanstep/kv_cache.h"
+#include "spanstep/loss_scaler.h"
 #include "spanstep/lut.h"
 #include "spanstep/optimizer.h"
 #include "spanstep/recipes.h"

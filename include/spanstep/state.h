@@ -19,7 +19,8 @@ enum class HalfWeights {
 };
 
 struct Precision {
-  /// Of the moments: f32, or bf16 with stochastic rounding.
+  /// Of the moments: f32, or bf16 with stochastic rounding. Rules that compute in double for f64
+  /// weights keep them in f64.
   DType state_dtype = DType::f32;
   HalfWeights half_weights = HalfWeights::master_copy;
 

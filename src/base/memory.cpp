@@ -9,7 +9,7 @@
 
 namespace spanstep::internal {
 
-Buffer::Buffer(std::size_t bytes, const Subject& purpose) {
+Buffer::Buffer(std::size_t bytes, const Subject& purpose, Fill fill) {
   constexpr std::size_t kHugePage = std::size_t{2} << 20;
   const std::size_t alignment = bytes >= kHugePage ? kHugePage : kCacheLine;
   std::size_t room = bytes + alignment;
@@ -21,8 +21,12 @@ Buffer::Buffer(std::size_t bytes, const Subject& purpose) {
   // Fewer TLB misses in streams and in matrix columns. Only a hint, so a refusal is no failure.
   if (alignment == kHugePage) madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 #endif
-  std::memset(start, 0, bytes);
   span_ = {static_cast<std::byte*>(start), bytes};
+  if (fill == Fill::zeros) zero();
+}
+
+void Buffer::zero() const {
+  if (!span_.empty()) std::memset(span_.data(), 0, span_.size());
 }
 
 }  // namespace spanstep::internal

@@ -25,18 +25,23 @@ void make_room(List& list, std::size_t size) {
   if (size > list.capacity()) list.reserve(2 * size);
 }
 
-/// Zeroed memory that starts on a cache line.
+/// Memory that starts on a cache line.
 class Buffer {
  public:
   Buffer() = default;
+  /// Pages that nobody writes do not become resident.
+  enum class Fill { zeros, none };
+
   /// Throws `out_of_memory`, naming `purpose`.
-  Buffer(std::size_t bytes, const Subject& purpose);
+  Buffer(std::size_t bytes, const Subject& purpose, Fill fill = Fill::zeros);
+
+  void zero() const;
 
   [[nodiscard]] std::span<std::byte> span() const { return span_; }
 
   /// Makes it at least this large. The contents are not kept.
-  void reserve(std::size_t bytes, const Subject& purpose) {
-    if (bytes > span_.size()) *this = Buffer(bytes, purpose);
+  void reserve(std::size_t bytes, const Subject& purpose, Fill fill = Fill::zeros) {
+    if (bytes > span_.size()) *this = Buffer(bytes, purpose, fill);
   }
 
  private:

@@ -30,11 +30,15 @@ void check_name(std::string_view name) {
   if (name.empty() || name.size() > kMaxNameBytes) {
     fail("a parameter's name has ", name.size(), " bytes, but must have 1 to ", kMaxNameBytes);
   }
-  for (std::size_t at = 0; at < name.size();) {
-    const std::size_t bytes = character_bytes(name.substr(at));
+  check_text(name, "a parameter's name");
+}
+
+void check_text(std::string_view given, std::string_view what) {
+  for (std::size_t at = 0; at < given.size();) {
+    const std::size_t bytes = character_bytes(given.substr(at));
     if (bytes == 0) {
-      fail("a parameter's name must be UTF-8 without NUL, but byte ", at, ", after \"",
-           name.substr(0, at), "\", is not");
+      fail(what, " must be UTF-8 without NUL, but byte ", at, ", after \"", given.substr(0, at),
+           "\", is not");
     }
     at += bytes;
   }

@@ -60,7 +60,7 @@ View view_of(const spanstep_view* view, std::string_view name) {
     result.shape[axis] = given.shape[axis];
     result.strides[axis] = given.strides[axis];
   }
-  check_shape(result, {name});
+  check_shape(result, {name}, Float64::taken);
   return result;
 }
 

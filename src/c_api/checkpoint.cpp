@@ -14,15 +14,20 @@ LoadOptions parse_load_options(const char* json) {
   return options;
 }
 
-/// Converts the arguments of a collective call. If that fails, the other ranks must not wait.
-template <class Convert>
-auto arguments(const Optimizer& optimizer, Convert convert) {
-  try {
-    return convert();
-  } catch (const std::exception& error) {
-    optimizer.cancel(error.what());
-    throw;
+SaveOptions parse_save_options(const char* json) {
+  SaveOptions options;
+  JsonOptions given("save", json);
+  if (const std::optional<Json> metadata = given.take("metadata")) {
+    if (metadata->as<Json::Object>() == nullptr)
+      fail("save: metadata is ", metadata->shown(), ", but must be an object");
+    for (const auto& [key, value] : *metadata->as<Json::Object>()) {
+      if (value.as<std::string>() == nullptr)
+        fail("save: the metadata's \"", key, "\" is ", value.shown(), ", but must be a string");
+      options.metadata[key] = *value.as<std::string>();
+    }
   }
+  given.read("save", fields_of(options));
+  return options;
 }
 
 std::filesystem::path path_from(const char* path) { return &required(path, "path"); }
@@ -30,8 +35,16 @@ std::filesystem::path path_from(const char* path) { return &required(path, "path
 }  // namespace
 
 spanstep_status spanstep_optimizer_save(const spanstep_optimizer* optimizer, const char* path) {
-  return with(optimizer,
-              [&](const Optimizer& o) { o.save(arguments(o, [&] { return path_from(path); })); });
+  return spanstep_optimizer_save_with(optimizer, path, nullptr);
+}
+
+spanstep_status spanstep_optimizer_save_with(const spanstep_optimizer* optimizer, const char* path,
+                                             const char* options) {
+  return with(optimizer, [&](const Optimizer& o) {
+    const auto [target, parsed] =
+        arguments(o, [&] { return std::pair(path_from(path), parse_save_options(options)); });
+    o.save(target, parsed);
+  });
 }
 
 spanstep_status spanstep_optimizer_load(spanstep_optimizer* optimizer, const char* path) {
@@ -86,9 +99,12 @@ spanstep_status spanstep_optimizer_load_report(spanstep_optimizer* optimizer, co
                         {"before", parse_json(before, option, ErrorCode::corrupt)},
                         {"after", parse_json(after, option, ErrorCode::corrupt)}}});
     }
+    Json::Object metadata;
+    for (const auto& [key, value] : optimizer->load_report.metadata) metadata[key] = {value};
     optimizer->text = Json{Json::Object{{"loaded", {optimizer->load_report.loaded}},
                                         {"left_out", {left_out}},
-                                        {"changed", {changed}}}}
+                                        {"changed", {changed}},
+                                        {"metadata", {metadata}}}}
                           .dump();
     required(report, "report") = optimizer->text.c_str();
   });

@@ -147,24 +147,6 @@ spanstep_status spanstep_optimizer_set_step_count(spanstep_optimizer* optimizer,
   return with(optimizer, [&](Optimizer& o) { o.set_step_count(ParamId(param), steps); });
 }
 
-spanstep_status spanstep_optimizer_set_grad(spanstep_optimizer* optimizer, int64_t param,
-                                            const spanstep_view* grad) {
-  return with(optimizer,
-              [&](Optimizer& o) { o.set_grad(ParamId(param), optional_view(grad, "grad")); });
-}
-
-spanstep_status spanstep_optimizer_set_weights(spanstep_optimizer* optimizer, int64_t param,
-                                               const spanstep_view* weights) {
-  return with(optimizer,
-              [&](Optimizer& o) { o.set_weights(ParamId(param), view_of(weights, "weights")); });
-}
-
-spanstep_status spanstep_optimizer_set_output(spanstep_optimizer* optimizer, int64_t param,
-                                              const spanstep_view* output) {
-  return with(optimizer,
-              [&](Optimizer& o) { o.set_output(ParamId(param), optional_view(output, "output")); });
-}
-
 spanstep_status spanstep_optimizer_scratch_bytes(const spanstep_optimizer* optimizer,
                                                  int64_t* bytes) {
   return with(optimizer,

@@ -23,6 +23,17 @@ void give(Id id, int64_t* out) {
   if (out != nullptr) *out = static_cast<int64_t>(id);
 }
 
+/// Converts the arguments of a collective call. If that fails, the other ranks must not wait.
+template <class Convert>
+auto arguments(const Optimizer& optimizer, Convert convert) {
+  try {
+    return convert();
+  } catch (const std::exception& error) {
+    optimizer.cancel(error.what());
+    throw;
+  }
+}
+
 template <class Handle, class Body>
 spanstep_status with(Handle* handle, Body body) {
   return guarded([&] { return body(required(handle, "optimizer").optimizer); });

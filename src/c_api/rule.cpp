@@ -7,7 +7,6 @@
 #include "engine/rule_json.h"
 #include "exec/cpu.h"
 #include "exec/threads.h"
-#include "spanstep/schedule.h"
 
 using namespace spanstep;
 using namespace spanstep::internal;
@@ -132,23 +131,5 @@ spanstep_status spanstep_rule_update(const spanstep_rule* rule, const spanstep_v
     }
     return report(SPANSTEP_SKIPPED,
                   {"the gradient holds NaN, Inf or a value whose square overflows"});
-  });
-}
-
-spanstep_status spanstep_schedule(const char* schedule, int64_t step, double* lr_scale) {
-  return guarded([&] {
-    enum Kind { cosine, linear, wsd };
-    JsonOptions json("schedule", schedule);
-    const std::size_t kind = json.take_choice("schedule", std::array{"cosine", "linear", "wsd"});
-    WsdSchedule s;
-    Fields fields = {{"warmup_steps", &s.warmup_steps},
-                     {"total_steps", &s.total_steps},
-                     {"final_scale", &s.final_scale}};
-    if (kind == wsd) fields.append({{"decay_steps", &s.decay_steps}});
-    json.read("schedule", fields);
-    double& result = required(lr_scale, "lr_scale");
-    if (kind == cosine) result = CosineSchedule{s.warmup_steps, s.total_steps, s.final_scale}(step);
-    if (kind == linear) result = LinearSchedule{s.warmup_steps, s.total_steps, s.final_scale}(step);
-    if (kind == wsd) result = s(step);
   });
 }

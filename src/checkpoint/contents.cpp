@@ -22,9 +22,7 @@ std::optional<std::int64_t> step_in(const Entry& entry, const std::byte* bytes) 
   };
   if (std::ranges::count(entry.shape, 1) != std::ssize(entry.shape)) return {};
   Json number;
-  if (const std::optional<DType> dtype = state_type(entry))
-    number = {double{read_element(bytes, *dtype)}};
-  if (entry.dtype == "F64") number = {as(0.0)};
+  if (const std::optional<DType> dtype = state_type(entry)) number = {read_double(bytes, *dtype)};
   if (entry.dtype == "I64" || entry.dtype == "U64") number = {as(std::int64_t{})};
   if (entry.dtype == "I32" || entry.dtype == "U32") number = {std::int64_t{as(std::int32_t{})}};
   const std::int64_t step = number.integer().value_or(-1);
@@ -33,7 +31,7 @@ std::optional<std::int64_t> step_in(const Entry& entry, const std::byte* bytes) 
 
 void inspect(StoredTensor& tensor, DType dtype, std::span<const std::byte> bytes) {
   for (std::size_t at = 0; at < bytes.size(); at += size_of(dtype)) {
-    const float value = read_element(&bytes[at], dtype);
+    const double value = read_double(&bytes[at], dtype);
     tensor.is_finite &= std::isfinite(value);
     tensor.has_negative |= value < 0;
     tensor.has_zero |= value == 0;
@@ -48,33 +46,55 @@ std::optional<DType> state_type(const Entry& entry) {
                                     : std::optional(DType(type - kStoredTypes.begin()));
 }
 
-Contents::Contents(const Source& source, std::span<std::byte> buffer)
+Contents::Contents(const Source& source, std::span<std::byte> buffer,
+                   const std::function<bool(std::string_view)>& is_weights)
     : header(safetensors::read_header(source)), source_(source), buffer_(buffer) {
-  check_version();
-  std::optional<Checksum> checksum;
-  if (is_native()) checksum.emplace(header);
-  for (const auto& [name, entry] : header.tensors) {
+  const Tensors tensors = read_tensors();
+  const bool has_weights = is_native() && verify(tensors);
+  const Json members = is_native() ? parse(kParamsKey) : Json();
+  for (const auto& [name, tensor] : tensors) {
+    if (is_native() ? has_weights && members.find(name) != nullptr : is_weights(name)) {
+      params[std::string(name)].weights = tensor;
+      continue;
+    }
     const std::size_t dot = name.rfind('.');
-    const std::string_view label =
-        dot == std::string::npos ? "" : std::string_view(name).substr(dot + 1);
-    StoredParam& param = params[name.substr(0, dot)];
-    StoredTensor& tensor = param.tensors[label] = {&entry};
+    const std::string_view label = dot == std::string::npos ? "" : name.substr(dot + 1);
+    StoredParam& param = params[std::string(name.substr(0, dot))];
+    param.tensors[label] = tensor;
+    if (label == kStep) param.step = tensor.count;
+  }
+  if (!is_native()) return;
+  read_options();
+  for (auto& [name, param] : params) {
+    const Json* index = members.find(name);
+    param.group = index == nullptr ? groups.size() : index->integer().value_or(-1);
+    if (param.group >= groups.size()) fail_corrupt(source_, Json{name}.shown(), " has no group");
+  }
+}
+
+bool Contents::is_native() const {
+  const auto ours = header.metadata.lower_bound(kKeyPrefix);
+  return ours != header.metadata.end() && ours->first.starts_with(kKeyPrefix);
+}
+
+Contents::Tensors Contents::read_tensors() const {
+  Tensors tensors;
+  for (const auto& [name, entry] : header.tensors) {
+    StoredTensor& tensor = tensors[name] = {&entry};
     const std::optional<DType> dtype = state_type(entry);
     for (std::int64_t at = entry.begin; at < entry.end;) {
-      const auto part = buffer.first(std::min(std::ssize(buffer), entry.end - at));
-      source.read(header.data_start + at, part);
+      const auto part = buffer_.first(std::min<std::int64_t>(std::ssize(buffer_), entry.end - at));
+      source_.read(header.data_start + at, part);
       at += std::ssize(part);
-      if (label == kStep) param.step = step_in(entry, part.data());
+      tensor.count = step_in(entry, part.data());
       tensor.crc = crc32(part, tensor.crc);
-      if (!checksum && dtype) inspect(tensor, *dtype, part);
+      tensor.is_zero = tensor.is_zero && std::ranges::all_of(part, [](std::byte byte) {
+                         return byte == std::byte{0};
+                       });
+      if (!is_native() && dtype) inspect(tensor, *dtype, part);
     }
-    if (checksum) checksum->add(name, tensor.crc);
   }
-  if (!checksum) return;
-  if (checksum->digits() != header.metadata.at(kChecksumKey)) {
-    fail_corrupt(source, "it is corrupt: its contents do not match its checksum");
-  }
-  read_metadata();
+  return tensors;
 }
 
 bool Contents::is_zero_beside(const StoredTensor& square, const StoredTensor& moment) const {
@@ -88,7 +108,7 @@ bool Contents::is_zero_beside(const StoredTensor& square, const StoredTensor& mo
       const DType dtype = *state_type(entry);
       source_.read(header.data_start + entry.begin + first * size_of(dtype),
                    std::span(room, length * size_of(dtype)));
-      return [=](std::int64_t i) { return read_element(room + i * size_of(dtype), dtype); };
+      return [=](std::int64_t i) { return read_double(room + i * size_of(dtype), dtype); };
     };
     const auto squares = values_of(*square.entry, buffer_.data());
     const auto moments = values_of(*moment.entry, buffer_.data() + half);
@@ -99,25 +119,48 @@ bool Contents::is_zero_beside(const StoredTensor& square, const StoredTensor& mo
   return false;
 }
 
-void Contents::check_version() const {
-  const auto ours = header.metadata.lower_bound("spanstep.");
-  if (ours == header.metadata.end() || !ours->first.starts_with("spanstep.")) return;
-  if (is_native() && header.metadata.at(kVersionKey) != text(kVersion)) {
-    fail_as(ErrorCode::unsupported, source_.name(), ": its format version is ",
-            Json{header.metadata.at(kVersionKey)}.shown(), ", but spanstep ", version(),
-            " reads up to ", kVersion, "; it needs a newer release");
-  }
-  for (const char* key : {kVersionKey, kGroupsKey, kParamsKey, kOptionsKey, kChecksumKey}) {
-    if (!header.metadata.contains(key)) fail_corrupt(source_, "its metadata lacks ", key);
-  }
+Json Contents::parse(const char* key) const {
+  const auto entry = header.metadata.find(key);
+  if (entry == header.metadata.end()) fail_corrupt(source_, "its metadata lacks ", key);
+  return parse_json(entry->second, source_.name(), ErrorCode::corrupt);
 }
 
-void Contents::read_metadata() {
-  const auto parse = [&](const char* key) {
-    return parse_json(header.metadata.at(key), source_.name(), ErrorCode::corrupt);
-  };
+bool Contents::verify(const Tensors& tensors) const {
+  for (const char* key : {kVersionKey, kChecksumKey}) {
+    if (!header.metadata.contains(key)) fail_corrupt(source_, "its metadata lacks ", key);
+  }
+  const Json contents = header.metadata.contains(kContentsKey) ? parse(kContentsKey) : Json();
+  std::vector<std::string> keys;
+  if (const Json* list = contents.find("metadata");
+      list != nullptr && list->as<Json::Array>() != nullptr) {
+    for (const Json& key : *list->as<Json::Array>()) {
+      const std::string* name = key.as<std::string>();
+      if (name == nullptr || !header.metadata.contains(*name))
+        fail_corrupt(source_, "its metadata lacks ", key.shown());
+      keys.push_back(*name);
+    }
+  }
+
+  // The checksum also tells a damaged version from a newer one.
+  const std::string& claimed = header.metadata.at(kVersionKey);
+  bool is_known = false;
+  for (int known = 1; known <= kVersion; ++known) {
+    const bool holds = header.metadata.at(kChecksumKey) ==
+                       checksum(known, header, keys,
+                                [&](const std::string& name) { return tensors.at(name).crc; });
+    if (holds && claimed == text(known)) {
+      const Json* weights = contents.find("weights");
+      return known > 1 && weights != nullptr && weights->dump() == "true";
+    }
+    is_known |= holds || claimed == text(known);
+  }
+  if (is_known) fail_corrupt(source_, "it is corrupt: its contents do not match its checksum");
+  fail_as(ErrorCode::unsupported, source_.name(), ": its format version is ", Json{claimed}.shown(),
+          ", but spanstep ", version(), " reads up to ", kVersion, "; it needs a newer release");
+}
+
+void Contents::read_options() {
   const Json list = parse(kGroupsKey);
-  const Json members = parse(kParamsKey);
   const Json settings = parse(kOptionsKey);
   if (list.as<Json::Array>() == nullptr) fail_corrupt(source_, kGroupsKey, " is not a list");
   try {
@@ -131,11 +174,6 @@ void Contents::read_metadata() {
     // The checksum holds, so this is what some release meant to write.
     fail_as(ErrorCode::unsupported, source_.name(),
             ": it may need a newer release: ", error.what());
-  }
-  for (auto& [name, param] : params) {
-    const Json* index = members.find(name);
-    param.group = index == nullptr ? groups.size() : index->integer().value_or(-1);
-    if (param.group >= groups.size()) fail_corrupt(source_, Json{name}.shown(), " has no group");
   }
 }
 

@@ -1,6 +1,7 @@
 // A checkpoint, read and verified by itself, before any optimizer is considered.
 #pragma once
 
+#include "base/json.h"
 #include "checkpoint/format.h"
 
 namespace spanstep::internal::checkpoint {
@@ -8,6 +9,8 @@ namespace spanstep::internal::checkpoint {
 struct StoredTensor {
   const safetensors::Entry* entry = nullptr;
   std::uint32_t crc = 0;
+  bool is_zero = true;
+  std::optional<std::int64_t> count = {};  ///< If it is a valid step count.
 
   // Looked at only in another writer's file, which has no checksum.
   bool is_finite = true;
@@ -17,17 +20,20 @@ struct StoredTensor {
 
 struct StoredParam {
   std::map<std::string_view, StoredTensor> tensors;  ///< By the state's name.
-  std::optional<std::int64_t> step;                  ///< Empty if there is no valid one.
-  std::optional<std::size_t> group;                  ///< Empty in another writer's file.
+  std::optional<StoredTensor> weights;
+  std::optional<std::int64_t> step;  ///< Empty if there is no valid one.
+  std::optional<std::size_t> group;  ///< Empty in another writer's file.
 };
 
 class Contents {
  public:
-  /// Reads every byte. Throws if the source is corrupt or from a later version.
-  Contents(const Source& source, std::span<std::byte> buffer);
+  /// Reads every byte. Throws if the source is corrupt or from a later version. In another writer's
+  /// file, `is_weights` tells by their names which tensors are weights.
+  Contents(const Source& source, std::span<std::byte> buffer,
+           const std::function<bool(std::string_view)>& is_weights);
 
   /// Whether spanstep wrote it. Only then are there `groups` and `options`.
-  [[nodiscard]] bool is_native() const { return header.metadata.contains(kVersionKey); }
+  [[nodiscard]] bool is_native() const;
 
   /// Whether the first is zero where the second, of the same size, is large enough to matter.
   [[nodiscard]] bool is_zero_beside(const StoredTensor& square, const StoredTensor& moment) const;
@@ -38,8 +44,13 @@ class Contents {
   OptimizerOptions options;
 
  private:
-  void check_version() const;
-  void read_metadata();
+  using Tensors = std::map<std::string_view, StoredTensor>;
+
+  [[nodiscard]] Tensors read_tensors() const;
+  [[nodiscard]] Json parse(const char* key) const;
+  /// Checks the version and the checksum. Returns whether the file has weights.
+  [[nodiscard]] bool verify(const Tensors& tensors) const;
+  void read_options();
 
   const Source& source_;
   std::span<std::byte> buffer_;

@@ -7,30 +7,26 @@
 
 namespace spanstep::internal::checkpoint {
 
-inline constexpr int kVersion = 1;
+inline constexpr int kVersion = 2;
+
+inline constexpr std::string_view kKeyPrefix = "spanstep.";
 
 inline constexpr const char* kVersionKey = "spanstep.version";
 inline constexpr const char* kGroupsKey = "spanstep.groups";
 inline constexpr const char* kParamsKey = "spanstep.params";
 inline constexpr const char* kOptionsKey = "spanstep.options";
+inline constexpr const char* kContentsKey = "spanstep.contents";  ///< From version 2 on.
 inline constexpr const char* kChecksumKey = "spanstep.checksum";
 
 inline constexpr std::string_view kStep = StateLayout::kStepName;
 
 /// By `DType`.
-inline constexpr std::array<std::string_view, 3> kStoredTypes = {"F32", "BF16", "F16"};
+inline constexpr std::array<std::string_view, 4> kStoredTypes = {"F32", "BF16", "F16", "F64"};
 
-/// Takes each tensor's CRC, in the order of their names.
-class Checksum {
- public:
-  explicit Checksum(const safetensors::Header& header);
-  void add(std::string_view name, std::uint32_t crc);
-
-  /// Eight hexadecimal digits.
-  [[nodiscard]] std::string digits() const;
-
- private:
-  std::uint32_t crc_ = 0;
-};
+/// Eight hexadecimal digits, as that version defines them. `crc_of` gives that of a tensor's bytes,
+/// and `keys` are those of the host's metadata. A key that is missing counts as empty.
+std::string checksum(int version, const safetensors::Header& header,
+                     std::span<const std::string> keys,
+                     const std::function<std::uint32_t(const std::string& tensor)>& crc_of);
 
 }  // namespace spanstep::internal::checkpoint

@@ -1,5 +1,6 @@
 #include "checkpoint/match.h"
 
+#include "checkpoint/state_stream.h"
 #include "engine/rule_json.h"
 #include "exec/views.h"
 
@@ -7,7 +8,7 @@ namespace spanstep::internal::checkpoint {
 namespace {
 
 /// Other writers keep a convolution's four axes: neighboring ones may have been merged here.
-bool fits_shape(const std::vector<std::int64_t>& stored, const View& view, bool may_merge) {
+bool fits_folded(const std::vector<std::int64_t>& stored, const View& view, bool may_merge) {
   if (!may_merge) return std::ranges::equal(stored, std::span(view.shape).first(view.rank));
   std::size_t next = 0;
   for (int axis = 0; axis < view.rank; ++axis) {
@@ -21,6 +22,14 @@ bool fits_shape(const std::vector<std::int64_t>& stored, const View& view, bool 
                      [](std::int64_t side) { return side == 1; });
 }
 
+/// With no state, or none but zeros.
+bool is_blank(const StoredParam& stored) {
+  const bool never_stepped = stored.tensors.empty() || stored.step == 0;
+  return never_stepped && std::ranges::all_of(stored.tensors, [](const auto& named) {
+           return named.second.is_zero;
+         });
+}
+
 class Matcher {
  public:
   Matcher(const Catalog& catalog, const Contents& contents, const LoadOptions& options,
@@ -30,6 +39,9 @@ class Matcher {
   LoadPlan run() {
     plan_.options = catalog_.options();
     match_params();
+    for (const auto& [key, value] : contents_.header.metadata) {
+      if (!key.starts_with(kKeyPrefix)) plan_.report.metadata[key] = value;
+    }
     const bool loads_nothing = options_.partial && plan_.matches.empty();
     if (contents_.is_native() && !options_.keep_options && !loads_nothing) {
       match_groups();
@@ -50,17 +62,21 @@ class Matcher {
   }
 
   /// Why a stored tensor cannot be this one; empty if it can.
-  [[nodiscard]] std::string objection(const StateSpec& spec, const View& view,
-                                      const StoredTensor& stored) const {
+  [[nodiscard]] std::string objection(const ParamInfo& param, const StateSpec& spec,
+                                      const View& view, const StoredTensor& stored) const {
     const safetensors::Entry& entry = *stored.entry;
+    const std::string_view label = spec.name.empty() ? "weights" : spec.name;
     if (!state_type(entry))
-      return text("has ", spec.name, " as ", Json{entry.dtype}.shown(), ", not F32, BF16 or F16");
-    if (!fits_shape(entry.shape, view, !contents_.is_native())) {
-      return text("has ", spec.name, " in the shape ", shape_text(entry.shape), ", but needs ",
-                  shape_text(view));
+      return text("has ", label, " as ", Json{entry.dtype}.shown(), ", not F64, F32, BF16 or F16");
+    const std::vector<std::int64_t> shape = stored_axes(param, spec).shape();
+    const bool may_be_folded = param.folding.is_in_order() || spec.axes == StateSpec::Axes::fixed;
+    const bool may_merge =
+        !contents_.is_native() && (!param.folding.is_declared() || view.size() == 1);
+    if (entry.shape != shape && !(may_be_folded && fits_folded(entry.shape, view, may_merge))) {
+      return text("has ", label, " in the shape ", shape_text(entry.shape), ", but needs ",
+                  shape_text(shape));
     }
-    if (!stored.is_finite || (spec.is_square && stored.has_negative))
-      return out_of_range(spec.name);
+    if (!stored.is_finite || (spec.is_square && stored.has_negative)) return out_of_range(label);
     return {};
   }
 
@@ -97,10 +113,16 @@ class Matcher {
       }
     }
     std::string reason;
+    if (options_.weights) {
+      reason = stored.weights ? objection(param, kWeights, param.binding.weights, *stored.weights)
+                              : "has no weights in the checkpoint";
+    }
+    const bool stores_no_state = is_blank(stored) && stored.tensors.size() <= 1;
+    if (stores_no_state) return reason;
     for_each_tensor(catalog_, id, [&](std::size_t k, const StateSpec& spec, const View& view) {
       if (!reason.empty()) return;
       if (const auto tensor = stored.tensors.find(spec.name); tensor != stored.tensors.end()) {
-        reason = objection(spec, view, tensor->second);
+        reason = objection(param, spec, view, tensor->second);
         if (reason.empty()) reason = underflow(spec, stored);
       } else if (k != StateLayout::kMaster) {  // That one starts again from the weights.
         reason = text("lacks the tensor ", spec.name, ", which ", name_of(rule), " needs");
@@ -128,13 +150,17 @@ class Matcher {
       const ParamInfo param = catalog_.param(id);
       const auto entry = contents_.params.find(param.name);
       if (entry == contents_.params.end()) {
-        if (!contents_.is_native() && has_no_state(id)) continue;  // Other writers list none.
+        // Other writers list no such parameter.
+        if (!contents_.is_native() && has_no_state(id) && !options_.weights) continue;
         leave_out(param.name, "is registered, but missing from the checkpoint");
       } else if (const std::string reason = objection(id, entry->second); !reason.empty()) {
         leave_out(param.name, reason);
       } else {
         const StoredParam& stored = entry->second;
-        plan_.matches.push_back({id, &stored, stored.step ? *stored.step : *assumed_steps(param)});
+        if (options_.weights) param.check_bound();
+        const std::int64_t steps =
+            stored.tensors.empty() ? 0 : stored.step.value_or(assumed_steps(param).value_or(0));
+        plan_.matches.push_back({id, &stored, steps, is_blank(stored)});
       }
     }
     for (const auto& [name, stored] : contents_.params) {

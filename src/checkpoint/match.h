@@ -11,6 +11,7 @@ struct LoadPlan {
     std::size_t param;
     const StoredParam* stored;
     std::int64_t step;
+    bool is_blank = false;  ///< It has never stepped, and all its state is zero.
   };
 
   std::vector<Match> matches;

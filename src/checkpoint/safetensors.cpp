@@ -10,8 +10,6 @@
 namespace spanstep::internal::safetensors {
 namespace {
 
-constexpr std::string_view kMetadata = "__metadata__";
-
 /// 0 for a type that is not known here. Its tensors can still be skipped.
 std::int64_t element_bytes(std::string_view dtype) {
   if (dtype == "F64" || dtype == "I64" || dtype == "U64") return 8;

@@ -13,6 +13,8 @@ namespace spanstep::internal::safetensors {
 /// The limit of the format's own reader.
 inline constexpr std::int64_t kMaxHeaderBytes = 100'000'000;
 
+inline constexpr std::string_view kMetadata = "__metadata__";
+
 struct Entry {
   std::string dtype;
   std::vector<std::int64_t> shape;

@@ -1,50 +1,78 @@
 #include "checkpoint/save.h"
 
 #include "base/crc32.h"
+#include "base/names.h"
 #include "engine/rule_json.h"
 
 namespace spanstep::internal::checkpoint {
 
-Saver::Saver(const Catalog& catalog) : stream_(catalog) {
+Saver::Saver(const Catalog& catalog, const SaveOptions& options) : stream_(catalog) {
+  for (std::size_t id = 0; id < catalog.param_count(); ++id) {
+    const ParamInfo param = catalog.param(id);
+    const auto add_tensor = [&](const std::string& name, const StateSpec& spec, DType dtype) {
+      add(name,
+          {std::string(kStoredTypes[static_cast<int>(dtype)]), stored_axes(param, spec).shape()},
+          {id, spec, dtype});
+    };
+    for_each_tensor(catalog, id, [&](std::size_t, const StateSpec& spec, const View& view) {
+      if (!param.is_blank) add_tensor(param.name + '.' + std::string(spec.name), spec, view.dtype);
+    });
+    add(param.name + '.' + std::string(kStep), {"I64", {}}, {.spec = {kStep}, .step = param.step});
+    if (!options.weights) continue;
+    param.check_bound();
+    add_tensor(param.name, kWeights, param.binding.weights.dtype);
+  }
+  add_metadata(catalog, options);
+  data_bytes_ = arrange(header_);
+  header_.data_start = std::ssize(encode(header_));
+}
+
+void Saver::add(const std::string& name, const safetensors::Entry& entry, const Content& content) {
+  if (name == safetensors::kMetadata || !header_.tensors.emplace(name, entry).second) {
+    fail("save: the weights of \"", name,
+         "\" cannot be stored, as the file needs that name for something else; rename the "
+         "parameter");
+  }
+  contents_[name] = content;
+}
+
+void Saver::add_metadata(const Catalog& catalog, const SaveOptions& options) {
   Json::Array groups;
   for (std::size_t id = 0; id < catalog.group_count(); ++id) {
     groups.push_back(rule_json(catalog.group(id).rule, catalog.group(id).precision));
   }
   Json::Object params;
   for (std::size_t id = 0; id < catalog.param_count(); ++id) {
-    const ParamInfo param = catalog.param(id);
-    params[param.name] = {static_cast<std::int64_t>(param.group)};
-    for_each_tensor(catalog, id, [&](std::size_t, const StateSpec& spec, const View& view) {
-      add(param.name, kStoredTypes[static_cast<int>(view.dtype)], view, {id, spec, view.dtype});
-    });
-    add(param.name, "I64", {}, {.spec = {kStep}, .step = param.step});
+    params[catalog.param(id).name] = {static_cast<std::int64_t>(catalog.param(id).group)};
   }
-  header_.metadata = {{kVersionKey, text(kVersion)},
-                      {kGroupsKey, Json{std::move(groups)}.dump()},
-                      {kParamsKey, Json{std::move(params)}.dump()},
-                      {kOptionsKey, to_json(stored_fields(bindable(catalog.options()))).dump()}};
-  // Any checksum holds the place of the real one, as all have one length.
-  header_.metadata[kChecksumKey] = Checksum(header_).digits();
-  data_bytes_ = arrange(header_);
-  header_.data_start = std::ssize(encode(header_));
-}
-
-void Saver::add(const std::string& param, std::string_view dtype, const View& view,
-                const Content& content) {
-  const std::string name = param + '.' + std::string(content.spec.name);
-  header_.tensors[name] = {std::string(dtype),
-                           {view.shape.begin(), view.shape.begin() + view.rank}};
-  contents_[name] = content;
+  Json::Array keys;
+  for (const auto& [key, value] : options.metadata) {
+    check_text(key, "save: a key of the metadata");
+    check_text(value, text("save: the metadata's \"", key, '"'));
+    if (key.starts_with(kKeyPrefix))
+      fail("save: the metadata's key \"", key, "\" starts with \"", kKeyPrefix,
+           "\", as only the library's do");
+    header_.metadata[key] = value;
+    keys_.push_back(key);
+    keys.push_back({key});
+  }
+  header_.metadata.insert(
+      {{kVersionKey, text(kVersion)},
+       {kGroupsKey, Json{std::move(groups)}.dump()},
+       {kParamsKey, Json{std::move(params)}.dump()},
+       {kOptionsKey, to_json(stored_fields(bindable(catalog.options()))).dump()},
+       {kContentsKey,
+        Json{Json::Object{{"weights", {options.weights}}, {"metadata", {keys}}}}.dump()},
+       {kChecksumKey, "00000000"}});
 }
 
 void Saver::write(Sink* sink) {
-  Checksum checksum(header_);
-  for (const auto& [name, content] : contents_) {
-    const std::int64_t start = header_.data_start + header_.tensors.at(name).begin;
-    std::uint32_t crc = 0;
+  for (auto& named : contents_) {
+    Content& content = named.second;
+    const std::int64_t start = header_.data_start + header_.tensors.at(named.first).begin;
     const auto put = [&](std::int64_t offset, std::span<const std::byte> part) {
       if (sink == nullptr) return;
-      crc = crc32(part, crc);
+      content.crc = crc32(part, content.crc);
       sink->write(start + offset, part);
     };
     if (content.spec.name == kStep) {
@@ -52,10 +80,10 @@ void Saver::write(Sink* sink) {
     } else {
       stream_.move(content.param, content.spec, content.dtype, Direction::from_view, put);
     }
-    checksum.add(name, crc);
   }
   if (sink == nullptr) return;
-  header_.metadata[kChecksumKey] = checksum.digits();
+  header_.metadata[kChecksumKey] = checksum(
+      kVersion, header_, keys_, [&](const std::string& name) { return contents_.at(name).crc; });
   const std::string front = encode(header_);
   sink->write(0, std::as_bytes(std::span(front)));
   sink->commit();

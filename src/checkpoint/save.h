@@ -8,7 +8,7 @@ namespace spanstep::internal::checkpoint {
 /// Lays a checkpoint out, and then writes it.
 class Saver {
  public:
-  explicit Saver(const Catalog& catalog);
+  Saver(const Catalog& catalog, const SaveOptions& options);
 
   [[nodiscard]] std::int64_t bytes() const { return header_.data_start + data_bytes_; }
 
@@ -22,14 +22,16 @@ class Saver {
     StateSpec spec;
     DType dtype = DType::f32;
     std::int64_t step = 0;
+    std::uint32_t crc = 0;
   };
 
-  void add(const std::string& param, std::string_view dtype, const View& view,
-           const Content& content);
+  void add(const std::string& name, const safetensors::Entry& entry, const Content& content);
+  void add_metadata(const Catalog& catalog, const SaveOptions& options);
 
   StateStream stream_;
   safetensors::Header header_;
   std::map<std::string, Content> contents_;
+  std::vector<std::string> keys_;  ///< Of the host's metadata.
   std::int64_t data_bytes_ = 0;
 };
 

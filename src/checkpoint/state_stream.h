@@ -1,4 +1,4 @@
-// Moves an optimizer's state to and from the dense row-major form, a bounded part at a time.
+// Moves an optimizer's tensors to and from the dense row-major form, a bounded part at a time.
 #pragma once
 
 #include "engine/catalog.h"
@@ -7,23 +7,53 @@
 
 namespace spanstep::internal::checkpoint {
 
+/// Stands for the weights themselves, where a tensor of the state could.
+inline constexpr StateSpec kWeights = {};
+
+/// The axes in which a tensor is stored: those that the host declared, where it has them.
+Folding stored_axes(const ParamInfo& param, const StateSpec& spec);
+
 /// On a sharded optimizer all ranks make the same calls, and each part passes through all of them.
 class StateStream {
  public:
+  static constexpr std::int64_t kBufferValues = 1 << 16;
+
   explicit StateStream(const Catalog& catalog) : catalog_(catalog) {}
 
   [[nodiscard]] std::span<std::byte> buffer() const { return buffer_.span(); }
 
   /// Calls `visit(offset, bytes)` for each part of a parameter's tensor in turn: after it is copied
-  /// from the state, or before it is copied to it.
+  /// from the tensor, or before it is copied to it. The elements are in the order of `stored_axes`.
   template <class Visit>
   void move(std::size_t param, const StateSpec& spec, DType stored, Direction direction,
             Visit visit) const {
+    const Folding axes = stored_axes(catalog_.param(param), spec);
+    if (axes.is_in_order()) return move_folded(param, spec, stored, direction, visit);
+    std::int64_t count = 1;
+    for (const Folding::Axis& axis : axes.axes()) count *= axis.side;
+    for (std::int64_t first = 0; first < count; first += kBufferValues) {
+      const std::int64_t end = std::min(count, first + kBufferValues);
+      const std::span<std::byte> bytes = buffer().first((end - first) * size_of(stored));
+      if (direction == Direction::to_view) visit(first * size_of(stored), bytes);
+      // Any part may have some of these elements, and each owner adds its own to the others'.
+      for (std::size_t number = 0; const std::optional<Part> part = part_of(param, spec, number);
+           ++number) {
+        if (part->is_here) copy_permuted(*part, axes, first, end, stored, direction);
+        if (direction == Direction::from_view && part->owner) catalog_.share(bytes, *part->owner);
+      }
+      if (direction == Direction::from_view) visit(first * size_of(stored), bytes);
+    }
+  }
+
+  /// The same in the order of the folded matrices.
+  template <class Visit>
+  void move_folded(std::size_t param, const StateSpec& spec, DType stored, Direction direction,
+                   Visit visit) const {
     const kernels::MemoryKernels& memory = kernels::memory_kernels(catalog_.isa());
     std::int64_t offset = 0;
-    for (std::size_t number = 0;
-         const std::optional<StatePart> part = catalog_.state_part(param, number); ++number) {
-      const View& view = part->state[spec.name];
+    for (std::size_t number = 0; const std::optional<Part> part = part_of(param, spec, number);
+         ++number) {
+      const View& view = part->view;
       // All shards have the same, which fits the buffer and is stored once.
       if (number > 0 && spec.axes == StateSpec::Axes::fixed) {
         if (direction == Direction::to_view && part->is_here)
@@ -36,7 +66,7 @@ class StateStream {
         if (direction == Direction::to_view) visit(offset, bytes);
         if (part->is_here) copy_dense(memory, view, first, end, bytes.data(), stored, direction);
         if (direction == Direction::from_view) {
-          catalog_.share(bytes, part->owner);
+          if (part->owner) catalog_.share(bytes, *part->owner);
           visit(offset, bytes);
         }
         offset += std::ssize(bytes);
@@ -45,10 +75,21 @@ class StateStream {
   }
 
  private:
-  static constexpr std::int64_t kBufferValues = 1 << 16;
+  struct Part {
+    View view;
+    Extents first = {};
+    std::optional<int> owner = {};  ///< Empty if every rank has it.
+    bool is_here = true;
+  };
+
+  [[nodiscard]] std::optional<Part> part_of(std::size_t param, const StateSpec& spec,
+                                            std::size_t number) const;
+  /// Between the buffer and those of the stored elements [begin, end) that the part has.
+  void copy_permuted(const Part& part, const Folding& folding, std::int64_t begin, std::int64_t end,
+                     DType stored, Direction direction) const;
 
   const Catalog& catalog_;
-  Buffer buffer_{kBufferValues * sizeof(float), {"a checkpoint's buffer"}};
+  Buffer buffer_{kBufferValues * sizeof(double), {"a checkpoint's buffer"}, Buffer::Fill::none};
 };
 
 }  // namespace spanstep::internal::checkpoint

@@ -24,21 +24,24 @@ const kernels::StepScalars& BlockLoader::scalars(const BoundParam& param) {
   if (param.rule != known_rule_ || param.step != known_step_) {
     known_rule_ = param.rule;
     known_step_ = param.step;
-    scalars_.grad_scale = settings_.grad_scale;
+    const GroupOptions group = group_options(*param.rule);
+    scalars_.grad_scale = group.maximize ? -settings_.grad_scale : settings_.grad_scale;
+    scalars_.average_rate = param.step == 1 ? 1 : 1 - group.average_decay.value_or(0);
     param.definition->set_scalars(*param.rule, {param.step, settings_.lr_scale}, scalars_);
   }
   return scalars_;
 }
 
-kernels::Block BlockLoader::open(const BoundParam& param, const Extents& at, const Extents& size,
-                                 Touch touch) {
+kernels::Block BlockLoader::open(const BoundParam& param, const Extents& at,
+                                 const Extents& gradient_at, const Extents& size, Touch touch) {
   kernels::Block block = {
       .lines = size[1],
       .length = size[2],
-      .gradient = lines_at(param.gradient, at),
+      .gradient = lines_at(param.gradient, gradient_at),
       .weights = lines_at(param.weights, at),
       .target = lines_at(param.target, at),
       .master = param.master.address(at),
+      .average = param.average.address(at),
       .state_stride = param.state_stride,
       .moment_type = param.moment_type,
       .writes_change = param.writes_change,
@@ -50,8 +53,9 @@ kernels::Block BlockLoader::open(const BoundParam& param, const Extents& at, con
 
   std::byte* next = scratch_.of(worker_);
   const auto stage = [&](kernels::Lines& lines, bool is_read) {
-    if (lines.step == 1) return;
-    const kernels::Lines copy = {next, lines.dtype, block.length, 1};
+    const DType dtype = param.moment_type == DType::f64 ? DType::f64 : lines.dtype;
+    if (lines.step == 1 && lines.dtype == dtype) return;
+    const kernels::Lines copy = {next, dtype, block.length, 1};
     if (is_read) kernels::memory_kernels(isa()).copy(lines, copy, block.lines, block.length);
     lines = copy;
     next += round_up(block.lines * block.length * size_of(copy.dtype), kCacheLine);
@@ -66,6 +70,18 @@ kernels::Block BlockLoader::open(const BoundParam& param, const Extents& at, con
     }
   }
   return block;
+}
+
+void BlockLoader::for_each_listed_row(const BoundParam& param, const Box& box,
+                                      kernels::BlockKernel* update) {
+  const auto place = [&](std::int64_t row) { return param.oriented({0, row, box.first[2]}); };
+  for (std::int64_t i = box.first[1]; i < box.first[1] + box.size[1]; ++i) {
+    const Extents at = place(param.listed_rows[i]);
+    const kernels::Block block =
+        open(param, at, place(i), param.oriented({1, 1, box.size[2]}), Touch::all);
+    update(block);
+    if (param.target.strides[2] != 1) close(param, at, block);
+  }
 }
 
 void BlockLoader::close(const BoundParam& param, const Extents& at,

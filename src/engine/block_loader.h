@@ -41,9 +41,10 @@ enum class Touch { gradient, weights, inputs, all };
 
 class BlockLoader {
  public:
-  /// For parameters of at most this many values.
-  static std::int64_t staging_bytes(std::int64_t values) {
-    return 3 * round_up(std::min(values, kBoxValues) * size_of(DType::f32), kCacheLine);
+  /// For a gradient of any type, and the weights and an output.
+  static std::int64_t staging_bytes(const ConstView& weights) {
+    const std::int64_t values = round_up(std::min(weights.size(), kBoxValues), kCacheLine);
+    return values * (weights.dtype == DType::f64 ? 24 : 16);
   }
 
   BlockLoader(const StepSettings& settings, const WorkerScratch& scratch, int worker)
@@ -56,21 +57,26 @@ class BlockLoader {
   }
 
   /// Calls `body(block, matrix)` for each matrix of a box, given in the order of the walk. Operands
-  /// whose lines are not contiguous go through a copy, which holds `kBoxValues`.
+  /// whose lines are not contiguous, or too narrow for float64 arithmetic, go through a copy, which
+  /// holds `kBoxValues`.
   template <class Body>
   void for_each_block(const BoundParam& param, const Box& box, Touch touch, Body body) {
     for (Extents at = box.first; at[0] < box.first[0] + box.size[0]; ++at[0]) {
-      kernels::Block block = open(param, at, box.size, touch);
+      kernels::Block block = open(param, at, at, box.size, touch);
       body(block, at[0]);
       const bool writes = touch == Touch::weights || touch == Touch::all;
       if (writes && param.target.strides[2] != 1) close(param, at, block);
     }
   }
 
+  /// Calls `update` for each listed row in a box of a sparse gradient.
+  void for_each_listed_row(const BoundParam& param, const Box& box, kernels::BlockKernel* update);
+
  private:
   /// Neighboring parameters mostly share these, so the last ones are kept.
   const kernels::StepScalars& scalars(const BoundParam& param);
-  kernels::Block open(const BoundParam& param, const Extents& at, const Extents& size, Touch touch);
+  kernels::Block open(const BoundParam& param, const Extents& at, const Extents& gradient_at,
+                      const Extents& size, Touch touch);
   void close(const BoundParam& param, const Extents& at, const kernels::Block& block) const;
 
   const StepSettings& settings_;

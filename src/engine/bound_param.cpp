@@ -18,7 +18,9 @@ BoundParam::BoundParam(const Rule& options, const Precision& precision, const Bi
   // The walk follows the per-weight state, if there is any.
   writes_change = binding.output.rank > 0;
   by_columns = is_column_major(binding.weights);
-  moment_type = precision.state_dtype;
+  moment_type = arithmetic_type(options, binding.weights.dtype) == DType::f64
+                    ? DType::f64
+                    : precision.state_dtype;
   bool is_first = true;
   StateLayout(options, binding.weights, precision)
       .for_each(tensors, [&](std::size_t k, const StateSpec& spec, const View& view) {
@@ -33,6 +35,8 @@ BoundParam::BoundParam(const Rule& options, const Precision& precision, const Bi
         if (k < state.size()) {
           state[k] = grid;
           state_count = static_cast<int>(k) + 1;
+        } else if (k == StateLayout::kAverage) {
+          average = grid;
         } else if (!writes_change) {
           master = grid;
         }
@@ -55,10 +59,19 @@ BoundParam::BoundParam(const Rule& options, const Precision& precision, const Bi
   if (needs.whole == RuleNeeds::Whole::parameter) tasks.linked = tasks.boxes.count();
 }
 
+void BoundParam::list_rows(const std::int64_t* rows, const ConstView& values) {
+  listed_rows = rows;
+  gradient = grid_of(values, by_columns);
+  sweep = Sweep(values);
+  const Tiling boxes = Tiling::of_volume(extent_of(values), kBoxValues / 4);
+  tasks = {boxes, 2 * volume(boxes.tile())};
+}
+
 Extents BoundParam::joined_extent() const {
-  std::array<const Grid*, kernels::kMaxState + 5> grids = {&gradient, &weights, &target};
+  std::array<const Grid*, kernels::kMaxState + 6> grids = {&gradient, &weights, &target};
   std::size_t count = 3;
   if (master.data != nullptr) grids.at(count++) = &master;
+  if (average.data != nullptr) grids.at(count++) = &average;
   if (rounds_randomly) grids.at(count++) = &index;
   // Those with no strides suit any join.
   for (const Grid& grid : std::span(state).first(state_count)) grids.at(count++) = &grid;

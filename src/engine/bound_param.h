@@ -23,6 +23,9 @@ struct BoundParam {
     identity = other.identity;
   }
 
+  /// Confines the step to some rows, for each of which `values` has one.
+  void list_rows(const std::int64_t* rows, const ConstView& values);
+
   /// Turns [matrices, rows, columns] into the order of the walk, and back.
   [[nodiscard]] Extents oriented(const Extents& axes) const {
     return by_columns ? swap_lines(axes) : axes;
@@ -57,11 +60,13 @@ struct BoundParam {
   Grid target;
   Grid index;  ///< The strides of row-major indices within the whole parameter.
   std::int64_t first_index = 0;
-  Sweep sweep;  ///< Of the gradient alone.
+  Sweep sweep;                                ///< Of the gradient alone.
+  const std::int64_t* listed_rows = nullptr;  ///< If there are any, the boxes are of the gradient.
 
   std::int64_t state_stride = 0;  ///< Of the per-weight tensors, from line to line.
   std::int64_t slot_pitch = 0;    ///< Elements from slot to slot.
   Grid master;
+  Grid average;
   int state_count = 0;  ///< One past the last that is there.
   /// By the rule's indices. A tensor that is not per weight is dense, and has no strides here.
   std::array<Grid, kernels::kMaxState> state;

@@ -1,4 +1,5 @@
-// All that checkpoints and sharding see of an optimizer. They change only the values of its state.
+// All that checkpoints and sharding see of an optimizer. They change only the values of its state
+// and weights.
 #pragma once
 
 #include <optional>
@@ -6,6 +7,7 @@
 
 #include "engine/state_check.h"
 #include "engine/state_layout.h"
+#include "exec/folding.h"
 #include "spanstep/optimizer.h"
 
 namespace spanstep::internal {
@@ -16,11 +18,19 @@ struct GroupInfo {
 };
 
 struct ParamInfo {
+  /// Throws if the weights have no memory.
+  void check_bound() const {
+    if (binding.weights.data == nullptr && binding.weights.size() > 0)
+      fail(Subject{"weights", name}, ": none are bound; call set_weights_array first");
+  }
+
   const std::string& name;
   std::size_t group;
   const Binding& binding;
   const State& state;  ///< Of the whole parameter. Its memory is reached through `state_part`.
   std::int64_t step;
+  const Folding& folding;
+  bool is_blank;  ///< Its state counts as zeros, but has never been written and must not be read.
 };
 
 /// The state of consecutive elements of a parameter.
@@ -28,6 +38,7 @@ struct StatePart {
   const State& state;
   int owner = 0;  ///< The rank that has its memory.
   bool is_here = true;
+  Extents first = {};  ///< Its place in the parameter.
 };
 
 class Catalog {

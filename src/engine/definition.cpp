@@ -7,7 +7,25 @@
 
 namespace spanstep::internal {
 
-Fields fields_of(Rule& rule) { return definition_of(rule).fields(rule); }
+GroupOptions group_options(const Rule& rule) {
+  return std::visit(
+      [](const auto& own) {
+        return GroupOptions{own.maximize, own.average_decay};
+      },
+      rule);
+}
+
+Fields fields_of(Rule& rule) {
+  const auto [maximize, decay] =
+      std::visit([](auto& own) { return std::pair(&own.maximize, &own.average_decay); }, rule);
+  return definition_of(rule).fields(rule).append(
+      {{"maximize", maximize}, {"average_decay", decay, kBelowOne}});
+}
+
+DType arithmetic_type(const Rule& rule, DType weights) {
+  return weights == DType::f64 && definition_of(rule).needs(rule).takes_doubles ? DType::f64
+                                                                                : DType::f32;
+}
 
 Fields fields_of(Precision& precision) {
   static constexpr std::array kHalfWeights = {"master_copy", "stochastic"};
@@ -44,6 +62,10 @@ void validate(const Rule& rule) {
   const FloatMode mode(FloatMode::keep);
   check(name_of(rule), fields_of(bindable(rule)));
   definition_of(rule).check(rule);
+  if (group_options(rule).average_decay && definition_of(rule).evaluation(rule)) {
+    fail(name_of(rule), ": average_decay must be off, as ", name_of(rule),
+         " is an average of its own");
+  }
 }
 
 }  // namespace spanstep

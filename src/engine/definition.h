@@ -29,9 +29,11 @@ struct StateSpec {
     fixed,      ///< [count]. Every shard has all of it, and must give it the same values.
   };
   enum class Storage {
-    moment,   ///< As the group's `state_dtype` says.
-    precise,  ///< Float32 in any group.
+    moment,   ///< As the group's `state_dtype` says, or f64 if the arithmetic is.
+    precise,  ///< The type of the arithmetic.
     bf16,
+    f32,
+    f64,
   };
 
   [[nodiscard]] bool is_per_weight() const { return axes == Axes::weights || axes == Axes::slots; }
@@ -54,6 +56,8 @@ struct RuleNeeds {
 
   Whole whole = Whole::element;
   bool gradient_norm = false;  ///< `BoundParam::squared_norm`, even with the guard off.
+  bool takes_doubles = false;  ///< For float64 weights it computes, and keeps its state, in double.
+  bool every_element = false;  ///< An element cannot miss a step, so gradients cannot be sparse.
   /// The step count to assume for another writer's state that has none. Empty if it matters.
   std::optional<std::int64_t> assumed_steps = {};
 };
@@ -92,7 +96,18 @@ struct Tasks {
   std::int64_t linked = 1;
 };
 
+/// The weights to evaluate are w + share * (tensor - w).
+struct Evaluation {
+  std::string_view tensor;
+  double share = 1;
+};
+
 struct StepNumber {
+  /// The share of a warm-up that has passed with this step.
+  [[nodiscard]] double warmed(std::int64_t warmup_steps) const {
+    return t >= warmup_steps ? 1 : static_cast<double>(t) / static_cast<double>(warmup_steps);
+  }
+
   std::int64_t t = 1;  ///< The parameter's own count, from 1.
   double lr_scale = 1;
 };
@@ -113,6 +128,11 @@ class RuleDefinition {
   [[nodiscard]] virtual StateSpecs state(const Rule& options, int rank) const = 0;
   /// Keeps the names of the state alive, if they are not literals.
   [[nodiscard]] virtual std::shared_ptr<const void> name_owner(const Rule& /*options*/) const {
+    return {};
+  }
+
+  /// For a rule whose own weights are not those to evaluate.
+  [[nodiscard]] virtual std::optional<Evaluation> evaluation(const Rule& /*options*/) const {
     return {};
   }
 
@@ -153,11 +173,23 @@ const RuleDefinition& definition_of(const Rule& rule);
 /// The rule that JSON calls so, with its defaults. Throws if there is none.
 Rule rule_named(const Json* name, std::string_view owner);
 
+/// What the struct of every rule ends with. The engine carries these out.
+struct GroupOptions {
+  bool maximize = false;
+  std::optional<double> average_decay = {};
+};
+
+GroupOptions group_options(const Rule& rule);
+
+/// The rule's own, and those of `GroupOptions`.
 Fields fields_of(Rule& rule);
 Fields fields_of(Precision& precision);
 
 /// Whether one can replace the other in a group, as far as their names tell.
 bool same_kind(const Rule& a, const Rule& b);
+
+/// The type that the rule computes in, for weights of this type.
+DType arithmetic_type(const Rule& rule, DType weights);
 
 /// Throws for flat weights under a rule that needs rows.
 void check_rank(const Rule& rule, const ConstView& weights, std::string_view name);

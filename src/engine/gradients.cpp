@@ -2,7 +2,6 @@
 
 #include <cmath>
 #include <cstring>
-#include <limits>
 #include <numeric>
 
 #include "exec/views.h"
@@ -16,14 +15,17 @@ TaskCost sweep_cost(const BoundParam& param) {
 
 bool is_harmful(const BoundParam& param, double grad_scale) {
   if (!std::isfinite(param.squared_norm)) return true;
-  if (param.squared_norm * grad_scale * grad_scale < std::numeric_limits<float>::max() / 2)
-    return false;
+  // The root of the arithmetic's largest number. A float64 gradient is narrowed before it is
+  // scaled.
+  const bool in_double = param.moment_type == DType::f64;
+  const double limit = in_double ? 0x1p511 : 0x1p64 * (1 - 0x1p-23);
+  const double most = std::min(limit / grad_scale, in_double ? limit : 0x1p128 * (1 - 0x1p-25));
+  if (std::sqrt(param.squared_norm) < most / 2) return false;
   // Rare: the sum is so large that only the values themselves can tell.
   bool overflows = false;
   for (std::int64_t box = 0; box < param.sweep.tiling.count() && !overflows; ++box) {
     param.sweep.for_each_element(box, [&](const std::byte* address) {
-      const double scaled = read_element(address, param.gradient.dtype) * grad_scale;
-      overflows |= std::abs(scaled) >= 0x1p64 * (1 - 0x1p-23);
+      overflows |= std::abs(read_double(address, param.gradient.dtype)) >= most;
     });
   }
   return overflows;

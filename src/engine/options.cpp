@@ -24,7 +24,17 @@ Fields fields_of(StepOptions& options) {
 }
 
 Fields fields_of(LoadOptions& options) {
-  return {{"partial", &options.partial}, {"keep_options", &options.keep_options}};
+  return {{"partial", &options.partial},
+          {"keep_options", &options.keep_options},
+          {"weights", &options.weights}};
+}
+
+Fields fields_of(SaveOptions& options) { return {{"weights", &options.weights}}; }
+
+Fields fields_of(LossScaler& scaler) {
+  return {{"growth_factor", &scaler.growth_factor, at_least(1)},
+          {"backoff_factor", &scaler.backoff_factor, {0, 1, true, true}},
+          {"growth_interval", &scaler.growth_interval, at_least(1)}};
 }
 
 Fields fields_of(UpdateOptions& options) {

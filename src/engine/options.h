@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/fields.h"
+#include "spanstep/loss_scaler.h"
 #include "spanstep/optimizer.h"
 #include "spanstep/update.h"
 
@@ -17,5 +18,10 @@ Fields shared_fields(OptimizerOptions& options);
 Fields stored_fields(OptimizerOptions& options);
 Fields fields_of(StepOptions& options);
 Fields fields_of(LoadOptions& options);
+/// Without the metadata.
+Fields fields_of(SaveOptions& options);
 Fields fields_of(UpdateOptions& options);
+/// Its settings, without the two numbers that change.
+Fields fields_of(LossScaler& scaler);
+
 }  // namespace spanstep::internal

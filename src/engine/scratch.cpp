@@ -9,7 +9,7 @@ void ScratchNeeds::add(const Rule& rule, const ConstView& weights, const Shard* 
   const RuleScratch own = definition_of(rule).scratch(rule, sides_of(weights, shard));
   const std::int64_t guard = Tiling::most_boxes(volume(extent)) * std::int64_t{sizeof(double)};
   carry_bytes_ += std::max(guard, round_up(own.carry, kCacheLine));
-  staging_bytes_ = std::max(staging_bytes_, BlockLoader::staging_bytes(volume(extent)));
+  staging_bytes_ = std::max(staging_bytes_, BlockLoader::staging_bytes(weights));
   task_bytes_ = std::max(task_bytes_, own.task);
   shared_bytes_ = std::max(shared_bytes_, own.shareable);
   if (own.always_shared) return;

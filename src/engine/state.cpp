@@ -7,12 +7,16 @@
 namespace spanstep::internal {
 namespace {
 
-DType type_of(const StateSpec& spec, const Precision& precision) {
+DType type_of(const StateSpec& spec, const Precision& precision, DType arithmetic) {
   switch (spec.storage) {
     case StateSpec::Storage::moment:
-      return precision.state_dtype;
+      return arithmetic == DType::f64 ? arithmetic : precision.state_dtype;
     case StateSpec::Storage::precise:
+      return arithmetic;
+    case StateSpec::Storage::f32:
       return DType::f32;
+    case StateSpec::Storage::f64:
+      return DType::f64;
     case StateSpec::Storage::bf16:
       return DType::bf16;
   }
@@ -72,14 +76,18 @@ using namespace internal;
 State::State(const Rule& rule, const ConstView& weights, const Precision& precision) {
   validate(rule);
   check("precision", fields_of(bindable(precision)));
-  check_shape(weights, {"weights"});
+  check_shape(weights, {"weights"}, Float64::taken);
   check_rank(rule, weights, {});
+  const DType arithmetic = arithmetic_type(rule, weights.dtype);
+  if (arithmetic == DType::f64 && precision.state_dtype != DType::f32) {
+    fail(name_of(rule), ": state_dtype is bf16, but for f64 weights its state is f64");
+  }
   name_owner_ = definition_of(rule).name_owner(rule);
   const StateLayout layout(rule, weights, precision);
   for (const StateSpec& spec : layout.specs) {
     if (spec.name.empty()) continue;
-    const View view = shape_of(spec, weights, type_of(spec, precision));
-    check_shape(view, {spec.name});
+    const View view = shape_of(spec, weights, type_of(spec, precision, arithmetic));
+    check_shape(view, {spec.name}, Float64::taken);
     const bool by_columns = spec.is_per_weight() && is_column_major(weights);
     has_slots_.at(count_) = spec.axes == StateSpec::Axes::slots;
     tensors_.at(count_++) = {

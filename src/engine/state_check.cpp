@@ -9,10 +9,7 @@
 namespace spanstep::internal {
 namespace {
 
-void check_beside_weights(const ConstView& view, const ConstView& weights, const Subject& subject) {
-  if (!same_shape(view, weights)) {
-    fail(subject, ": shape is ", shape_text(view), ", but the weights' is ", shape_text(weights));
-  }
+void check_off_weights(const ConstView& view, const ConstView& weights, const Subject& subject) {
   if (overlaps(view, weights)) fail(subject, ": it shares memory with the weights");
 }
 
@@ -54,15 +51,30 @@ void check_strides(const StateLayout& layout, const State& state, const ConstVie
 
 }  // namespace
 
+void check_same_shape(const ConstView& view, const ConstView& weights, const Subject& subject) {
+  if (!same_shape(view, weights)) {
+    fail(subject, ": shape is ", shape_text(view), ", but the weights' is ", shape_text(weights));
+  }
+}
+
 void check_binding(const Binding& binding, const State& state, std::string_view name) {
   if (!is_none(binding.gradient)) {
-    check_readable(binding.gradient, {"gradient", name});
-    check_beside_weights(binding.gradient, binding.weights, {"gradient", name});
+    check_readable(binding.gradient, {"gradient", name}, Float64::taken);
+    ConstView listed = binding.weights;
+    if (binding.is_sparse) listed.shape[0] = binding.gradient.shape[0];
+    check_same_shape(binding.gradient, listed, {"gradient", name});
+    check_off_weights(binding.gradient, binding.weights, {"gradient", name});
   }
   if (!is_none(binding.output)) {
     const Subject subject = {"output", name};
-    check_writable(binding.output, subject);
-    check_beside_weights(binding.output, binding.weights, subject);
+    check_writable(binding.output, subject, Float64::taken);
+    if (binding.is_sparse) fail(subject, ": a step by sparse rows cannot have one");
+    check_same_shape(binding.output, binding.weights, subject);
+    check_off_weights(binding.output, binding.weights, subject);
+    if ((binding.output.dtype == DType::f64) != (binding.weights.dtype == DType::f64)) {
+      fail(subject, ": it is ", name_of(binding.output.dtype), " and the weights are ",
+           name_of(binding.weights.dtype), ", but both or neither must be f64");
+    }
     if (!same_view(binding.output, binding.gradient) &&
         overlaps(binding.output, binding.gradient)) {
       fail(subject, ": it shares memory with the gradient without being the same view");
@@ -77,7 +89,8 @@ void check_state(const State& given, const Rule& rule, const ConstView& weights,
                  const Precision& precision, std::string_view name) {
   const State needed(rule, weights, precision);
   const std::span<const StateTensor> tensors = given.tensors();
-  for (const StateTensor& tensor : tensors) check_writable(tensor.view, {tensor.name, name});
+  for (const StateTensor& tensor : tensors)
+    check_writable(tensor.view, {tensor.name, name}, Float64::taken);
   if (!same_tensors(given, needed)) {
     fail(Subject{"state", name}, ": it holds ", tensors_text(given), ", but the rule needs ",
          tensors_text(needed));

@@ -11,7 +11,11 @@ struct Binding {
   View weights = {};
   ConstView gradient = {};
   View output = {};
+  bool is_sparse = false;  ///< The gradient has a row for each of `rows`.
+  const std::int64_t* rows = nullptr;
 };
+
+void check_same_shape(const ConstView& view, const ConstView& weights, const Subject& subject);
 
 /// Throws unless the gradient and the output, where there are any, suit the weights, and the
 /// state lies apart from all three.

@@ -7,7 +7,12 @@ namespace spanstep::internal {
 StateLayout::StateLayout(const Rule& rule, const ConstView& weights, const Precision& precision) {
   std::ranges::copy(definition_of(rule).state(rule, weights.rank), specs.begin());
   if (size_of(weights.dtype) == 2 && precision.half_weights == HalfWeights::master_copy) {
-    specs[kMaster] = {.name = kMasterName, .storage = StateSpec::Storage::precise};
+    specs[kMaster] = {.name = kMasterName, .storage = StateSpec::Storage::f32};
+  }
+  if (group_options(rule).average_decay) {
+    specs[kAverage] = {
+        .name = kAverageName,
+        .storage = weights.dtype == DType::f64 ? StateSpec::Storage::f64 : StateSpec::Storage::f32};
   }
 }
 

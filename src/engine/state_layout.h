@@ -8,6 +8,7 @@ namespace spanstep::internal {
 /// The rule's tensors under their indices, and then the engine's own.
 struct StateLayout {
   static constexpr std::size_t kMaster = kernels::kMaxState;
+  static constexpr std::size_t kAverage = kMaster + 1;
   static constexpr std::string_view kMasterName = "master_weights";
   static constexpr std::string_view kAverageName = "average_weights";
   static constexpr std::string_view kStepName = "step";  ///< Of the count, in a checkpoint.
@@ -27,7 +28,7 @@ struct StateLayout {
     }
   }
 
-  std::array<StateSpec, kMaster + 1> specs;
+  std::array<StateSpec, kAverage + 1> specs;
 };
 
 /// Null if there is no such tensor.

@@ -60,7 +60,7 @@ class StrideSums {
 }  // namespace
 
 AddressRange address_range(const ConstView& view) {
-  if (view.size() == 0) return {};
+  if (view.data == nullptr || view.size() == 0) return {};
   const auto address = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(view.data));
   AddressRange range = {address, address + size_of(view.dtype)};
   for (int axis = 0; axis < view.rank; ++axis) {

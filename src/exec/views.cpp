@@ -31,26 +31,33 @@ bool same_view(const ConstView& a, const ConstView& b) {
   return true;
 }
 
-void check_shape(const ConstView& view, const Subject& subject) {
-  if (static_cast<std::size_t>(view.dtype) >= kDTypeNames.size()) {
-    fail(subject, ": dtype is ", static_cast<int>(view.dtype),
-         ", but must be 0 (f32), 1 (bf16) or 2 (f16)");
-  }
-  if (view.rank < 1 || view.rank > 3)
-    fail(subject, ": rank is ", view.rank, ", but must be 1 to 3");
+void check_sides(std::span<const std::int64_t> sides, const Subject& subject) {
   std::int64_t size = 1;
-  for (int axis = 0; axis < view.rank; ++axis) {
-    const std::int64_t side = view.shape[axis];
-    if (side < 0) fail(subject, ": shape ", shape_text(view), " has a negative side");
+  for (const std::int64_t side : sides) {
+    if (side < 0) fail(subject, ": shape ", shape_text(sides), " has a negative side");
     if (__builtin_mul_overflow(size, std::max<std::int64_t>(side, 1), &size) ||
         size > kMaxElements) {
-      fail(subject, ": shape ", shape_text(view), " has more than 2^44 elements");
+      fail(subject, ": shape ", shape_text(sides), " has more than 2^44 elements");
     }
   }
 }
 
-void check_readable(const ConstView& view, const Subject& subject) {
-  check_shape(view, subject);
+void check_shape(const ConstView& view, const Subject& subject, Float64 float64) {
+  if (static_cast<std::size_t>(view.dtype) >= kDTypeNames.size()) {
+    fail(subject, ": dtype is ", static_cast<int>(view.dtype),
+         ", but must be 0 (f32), 1 (bf16), 2 (f16) or 3 (f64)");
+  }
+  if (view.dtype == DType::f64 && float64 == Float64::refused) {
+    fail(subject,
+         ": dtype is f64, which only the optimizers take; here it must be f32, bf16 or f16");
+  }
+  if (view.rank < 1 || view.rank > 3)
+    fail(subject, ": rank is ", view.rank, ", but must be 1 to 3");
+  check_sides(std::span(view.shape).first(view.rank), subject);
+}
+
+void check_readable(const ConstView& view, const Subject& subject, Float64 float64) {
+  check_shape(view, subject, float64);
   if (view.size() == 0) return;
   if (view.data == nullptr) fail(subject, ": data is a null pointer");
   if (reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0) {
@@ -66,8 +73,8 @@ void check_readable(const ConstView& view, const Subject& subject) {
   }
 }
 
-void check_writable(const ConstView& view, const Subject& subject) {
-  check_readable(view, subject);
+void check_writable(const ConstView& view, const Subject& subject, Float64 float64) {
+  check_readable(view, subject, float64);
   if (overlaps_itself(view)) {
     fail(subject, ": the view overlaps itself; its strides must give every element of ",
          shape_text(view), " its own address");
@@ -100,10 +107,18 @@ View row_major(View view) {
   return view;
 }
 
-float read_element(const void* address, DType dtype) {
-  if (dtype == DType::f32) return *static_cast<const float*>(address);
-  const std::uint16_t bits = *static_cast<const std::uint16_t*>(address);
-  return dtype == DType::bf16 ? to_float(BFloat16{bits}) : to_float(Float16{bits});
+double read_double(const void* address, DType dtype) {
+  switch (dtype) {
+    case DType::f32:
+      return *static_cast<const float*>(address);
+    case DType::bf16:
+      return to_float(BFloat16{*static_cast<const std::uint16_t*>(address)});
+    case DType::f16:
+      return to_float(Float16{*static_cast<const std::uint16_t*>(address)});
+    case DType::f64:
+      return *static_cast<const double*>(address);
+  }
+  __builtin_unreachable();
 }
 
 }  // namespace spanstep::internal

@@ -18,7 +18,7 @@ std::string Optimizer::describe() const {
     const ParamInfo param = catalog.param(id);
     const View& weights = param.binding.weights;
     Json::Array shape;
-    for (int axis = 0; axis < weights.rank; ++axis) shape.push_back({weights.shape[axis]});
+    for (const std::int64_t side : param.folding.shape()) shape.push_back({side});
     params.push_back({Json::Object{{"name", {param.name}},
                                    {"group", {std::uint64_t{param.group}}},
                                    {"shape", {shape}},

@@ -25,6 +25,9 @@ class MemoryMap {
   /// Throws if one of the parameter's views lies on weights, state or scratch.
   void check(std::size_t param);
   void check_all();
+  /// The same for any view, against the other parameters alone.
+  void check_free(const ConstView& view, std::string_view role, std::size_t param,
+                  bool against_weights) const;
   /// For a step of all: throws if an output lies on another, or on another's gradient.
   void check_outputs(bool even_without_gradient);
 
@@ -34,8 +37,6 @@ class MemoryMap {
     std::uint64_t checked_at = 0;
   };
 
-  void check_free(const ConstView& view, std::string_view role, std::size_t param,
-                  bool against_weights) const;
   void check_views(std::size_t param, bool against_weights) const;
 
   const Catalog& catalog_;

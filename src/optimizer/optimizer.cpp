@@ -5,6 +5,19 @@ namespace spanstep {
 
 using namespace internal;
 
+namespace {
+
+bool is_none(const Array& array) { return array.rank == 0 && array.data == nullptr; }
+
+/// For an array that the library writes.
+View fold_writable(const Registry& registry, std::size_t param, const Array& array,
+                   std::string_view role) {
+  if (!array.writable) fail(Subject{role, registry.param(param).name}, ": the array is const");
+  return registry.fold(param, array, role);
+}
+
+}  // namespace
+
 Optimizer::Optimizer(const OptimizerOptions& options) : registry_(std::make_unique<Registry>()) {
   set_options(options);
 }
@@ -27,12 +40,14 @@ RecipeGroups Optimizer::add_recipe(const Recipe& recipe, const Precision& precis
   const RecipeRules rules = rules_of(recipe);
   const std::size_t first =
       registry_->add_groups(std::array{rules.matrix, rules.partner}, precision);
+  registry_->pair(first, first + 1);
   return {GroupId(first), GroupId(first + 1)};
 }
 
 ParamId Optimizer::add(GroupId group, std::string_view name, const View& weights,
                        const Gradient& gradient) {
-  return ParamId(registry_->add(registry_->index_of(group), name, weights, gradient, nullptr));
+  return ParamId(registry_->add(registry_->index_of(group), name, weights, Folding(weights),
+                                gradient, nullptr));
 }
 
 ParamId Optimizer::add(RecipeGroups groups, std::string_view name, const View& weights,
@@ -43,19 +58,51 @@ ParamId Optimizer::add(RecipeGroups groups, std::string_view name, const View& w
 
 ParamId Optimizer::add(GroupId group, std::string_view name, const View& weights,
                        const Gradient& gradient, const State& state) {
-  return ParamId(registry_->add(registry_->index_of(group), name, weights, gradient, &state));
+  return ParamId(registry_->add(registry_->index_of(group), name, weights, Folding(weights),
+                                gradient, &state));
+}
+
+ParamId Optimizer::add_array(GroupId group, std::string_view name, const Array& weights,
+                             const Axes& axes) {
+  return ParamId(registry_->add_array(registry_->index_of(group), name, weights, axes));
 }
 
 void Optimizer::set_grad(ParamId param, const Gradient& gradient) {
-  registry_->set_grad(registry_->index_of(param), gradient);
+  const std::size_t id = registry_->index_of(param);
+  registry_->set_grad(id, registry_->fold(id, gradient.view, "gradient"), gradient.writable);
 }
 
 void Optimizer::set_weights(ParamId param, const View& weights) {
-  registry_->set_weights(registry_->index_of(param), weights);
+  const std::size_t id = registry_->index_of(param);
+  registry_->set_weights(id, registry_->fold(id, weights, "weights"));
 }
 
 void Optimizer::set_output(ParamId param, const View& output) {
-  registry_->set_output(registry_->index_of(param), output);
+  const std::size_t id = registry_->index_of(param);
+  registry_->set_output(id, registry_->fold(id, output, "output"));
+}
+
+void Optimizer::set_grad_array(ParamId param, const Array& gradient) {
+  const std::size_t id = registry_->index_of(param);
+  registry_->set_grad(id, is_none(gradient) ? View() : registry_->fold(id, gradient, "gradient"),
+                      gradient.writable);
+}
+
+void Optimizer::set_weights_array(ParamId param, const Array& weights) {
+  const std::size_t id = registry_->index_of(param);
+  if (weights.data == nullptr) return registry_->unbind_weights(id);
+  registry_->set_weights(id, fold_writable(*registry_, id, weights, "weights"));
+}
+
+void Optimizer::set_output_array(ParamId param, const Array& output) {
+  const std::size_t id = registry_->index_of(param);
+  registry_->set_output(id,
+                        is_none(output) ? View() : fold_writable(*registry_, id, output, "output"));
+}
+
+void Optimizer::set_grad_rows(ParamId param, std::span<const std::int64_t> rows,
+                              const Gradient& values) {
+  registry_->set_grad_rows(registry_->index_of(param), rows, values);
 }
 
 void Optimizer::follow(ParamId param, std::function<Location()> locate) {
@@ -99,9 +146,24 @@ void Optimizer::cancel(std::string_view reason) const noexcept {
 
 void Optimizer::zero_grad() { registry_->zero_grad(); }
 
-void Optimizer::save(const std::filesystem::path& path) const { registry_->save(path); }
-void Optimizer::save(std::span<std::byte> memory) const { registry_->save(memory); }
-std::size_t Optimizer::checkpoint_bytes() const { return registry_->checkpoint_bytes(); }
+void Optimizer::average(ParamId param, const View& out) const {
+  registry_->average(param, [&](std::size_t id) { return registry_->fold(id, out, "average"); });
+}
+
+void Optimizer::average_array(ParamId param, const Array& out) const {
+  registry_->average(param,
+                     [&](std::size_t id) { return fold_writable(*registry_, id, out, "average"); });
+}
+
+void Optimizer::save(const std::filesystem::path& path, const SaveOptions& options) const {
+  registry_->save(path, options);
+}
+void Optimizer::save(std::span<std::byte> memory, const SaveOptions& options) const {
+  registry_->save(memory, options);
+}
+std::size_t Optimizer::checkpoint_bytes(const SaveOptions& options) const {
+  return registry_->checkpoint_bytes(options);
+}
 
 LoadReport Optimizer::load(const std::filesystem::path& path, const LoadOptions& options) {
   return registry_->load(path, options);
@@ -150,6 +212,7 @@ const State& Optimizer::state(ParamId param) const {
     fail_as(ErrorCode::unsupported, Subject{"state", name(param)},
             ": it is divided among the ranks; a checkpoint has it whole");
   }
+  registry_->wake(registry_->index_of(param));
   return registry_->state_part(registry_->index_of(param), 0)->state;
 }
 

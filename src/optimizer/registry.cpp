@@ -38,7 +38,8 @@ std::size_t Registry::index_of(ParamId param) const {
 
 ParamInfo Registry::param(std::size_t id) const {
   const Parameter& entry = params_[id];
-  return {entry.name, entry.group, entry.binding, entry.state, bound_[id].step};
+  return {entry.name,      entry.group,   entry.binding, entry.state,
+          bound_[id].step, entry.folding, entry.is_blank};
 }
 
 std::optional<std::size_t> Registry::find(std::string_view name) const {
@@ -75,17 +76,21 @@ std::size_t Registry::add_groups(std::span<const Rule> rules, const Precision& p
 }
 
 std::size_t Registry::add(std::size_t group, std::string_view name, const View& weights,
-                          const Gradient& gradient, const State* host_state) {
+                          const Folding& folding, const Gradient& gradient,
+                          const State* host_state) {
   Group& owner = groups_[group];
   check_name(name);
   if (ids_.contains(name)) fail("a parameter named \"", name, "\" is already registered");
-  check_writable(weights, {"weights", name});
+  const bool is_unbound = folding.is_declared() && weights.data == nullptr;
+  (is_unbound ? check_shape : check_writable)(weights, {"weights", name}, Float64::taken);
+  if (sharding_ && weights.dtype == DType::f64) {
+    fail_as(ErrorCode::unsupported, Subject{"weights", name},
+            ": they are f64, but a sharded optimizer averages gradients in f32");
+  }
   check_fit(owner.rule, weights, name);
-  Parameter entry = {std::string(name),
-                     group,
-                     {weights, gradient.view},
-                     gradient.writable,
-                     State(owner.rule, weights, owner.precision)};
+  Parameter entry = {std::string(name), group,   {weights, gradient.view},
+                     gradient.writable, folding, State(owner.rule, weights, owner.precision)};
+  entry.is_blank = host_state == nullptr;
   if (host_state != nullptr) {
     if (sharding_)
       fail_as(ErrorCode::unsupported, Subject{"state", name},
@@ -93,7 +98,7 @@ std::size_t Registry::add(std::size_t group, std::string_view name, const View& 
     check_state(*host_state, owner.rule, weights, owner.precision, name);
     entry.state = *host_state;
   } else if (!sharding_) {
-    entry.memory = Buffer(entry.state.bytes(), {"state", name});
+    entry.memory = Buffer(entry.state.bytes(), {"state", name}, Buffer::Fill::none);
     entry.state.place(entry.memory.span());
   }
 
@@ -113,6 +118,8 @@ std::size_t Registry::add(std::size_t group, std::string_view name, const View& 
     throw;
   }
   owner.members.push_back(id);
+  blank_count_ += host_state == nullptr ? 1 : 0;
+  all_plain_ &= !is_unbound;
   sums_.emplace_back();
   bound_[id].id = id;
   bound_[id].identity = hash_name(name);
@@ -120,6 +127,17 @@ std::size_t Registry::add(std::size_t group, std::string_view name, const View& 
   if (sharding_) needs_.reset();
   if (needs_) needs_->add(owner.rule, weights);
   return id;
+}
+
+std::size_t Registry::add_array(std::size_t group, std::string_view name, const Array& weights,
+                                const Axes& axes) {
+  const Subject subject = {"weights", name};
+  if (!weights.writable) fail(subject, ": they are const");
+  const Folding folding(weights, axes, subject);
+  const View view = folding.fold(weights, subject);
+  const Extents extent = extent_of(view);
+  if (extent[1] == 1 || extent[2] == 1) group = groups_[group].partner.value_or(group);
+  return add(group, name, view, folding, {}, nullptr);
 }
 
 void Registry::check_rule(std::size_t group, const Rule& rule) const {
@@ -169,61 +187,19 @@ void Registry::set_lr(std::size_t group, double lr) {
   if (sharding_) sharding_->agreement().group_changed(group);
 }
 
-void Registry::follow(std::size_t param, std::function<Location()> locate) {
-  params_[param].locate = std::move(locate);
-  follows_any_ = true;
-}
-
-void Registry::relocate(std::span<const BoundParam> params) {
-  if (!follows_any_) return;
-  for (const BoundParam& param : params) {
-    if (!params_[param.id].locate) continue;
-    const Location now = params_[param.id].locate();
-    set_weights(param.id, now.weights);
-    set_grad(param.id, now.gradient);
-  }
-}
-
-void Registry::set_grad(std::size_t param, const Gradient& gradient) {
-  Parameter& entry = params_[param];
-  rebind(param, {entry.binding.weights, gradient.view, entry.binding.output});
-  entry.gradient_is_writable = gradient.writable;
-}
-
-void Registry::set_output(std::size_t param, const View& output) {
-  const Binding& old = params_[param].binding;
-  rebind(param, {old.weights, old.gradient, output});
-  if (sharding_) sharding_->agreement().param_changed(param);
-}
-
-void Registry::set_weights(std::size_t param, const View& weights) {
-  View& old = params_[param].binding.weights;
-  const Subject subject = {"weights", params_[param].name};
-  check_writable(weights, subject);
-  if (!same_shape(weights, old) || weights.dtype != old.dtype) {
-    fail(subject, ": the new view is ", name_of(weights.dtype), shape_text(weights),
-         ", but must stay ", name_of(old.dtype), shape_text(old));
-  }
-  if (same_view(weights, old)) return;
-  old = weights;
-  memory_map_.move_weights(param);
-  rebuild(param);
-}
-
 void Registry::set_step_count(std::size_t param, std::int64_t steps) {
+  if (steps > 0) wake(param);
   bound_[param].step = steps;
   if (sharding_) sharding_->agreement().param_changed(param);
 }
 
-void Registry::rebind(std::size_t param, const Binding& binding) {
-  Parameter& entry = params_[param];
-  check_binding(binding, entry.state, entry.name);
-  if (same_view(binding.gradient, entry.binding.gradient) &&
-      same_view(binding.output, entry.binding.output))
-    return;
-  entry.binding = binding;
-  memory_map_.rebind(param);
-  rebuild(param);
+void Registry::wake(std::size_t param) {
+  if (!std::exchange(params_[param].is_blank, false)) return;
+  --blank_count_;
+  params_[param].memory.zero();
+  if (!sharding_) return;
+  sharding_->zero_state(param);
+  sharding_->agreement().param_changed(param);
 }
 
 void Registry::rebuild(std::size_t param) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/sparse_rows.h"
 #include "optimizer/memory_map.h"
 #include "shard/sharding.h"
 
@@ -18,6 +19,7 @@ struct Group {
   Rule spare;  ///< Takes a new rule first, so that one with a list needs no allocation.
   Precision precision;
   std::vector<std::size_t> members = {};
+  std::optional<std::size_t> partner = {};  ///< Of a recipe's matrix group.
 };
 
 /// The sums of squares behind `ParamStats`.
@@ -38,9 +40,12 @@ struct Parameter {
   std::size_t group = 0;
   Binding binding;
   bool gradient_is_writable = false;
+  Folding folding;
   State state;
-  Buffer memory = {};  ///< Empty if the state is the host's, or sharded.
+  Buffer memory = {};     ///< Empty if the state is the host's, or sharded.
+  bool is_blank = false;  ///< As in `ParamInfo`.
   std::function<Location()> locate = {};
+  SparseRows sparse = {};
   std::optional<ParamStats> stats = {};
   bool damaged = false;  ///< By a load whose file failed between its two readings.
 };
@@ -78,15 +83,29 @@ class Registry final : public Catalog {
   void set_options(const OptimizerOptions& options);
   /// All or none. Returns the id of the first.
   std::size_t add_groups(std::span<const Rule> rules, const Precision& precision);
+  void pair(std::size_t matrix, std::size_t partner) { groups_[matrix].partner = partner; }
   std::size_t add(std::size_t group, std::string_view name, const View& weights,
-                  const Gradient& gradient, const State* host_state);
+                  const Folding& folding, const Gradient& gradient, const State* host_state);
+  std::size_t add_array(std::size_t group, std::string_view name, const Array& weights,
+                        const Axes& axes);
   void set_rule(std::size_t group, const Rule& rule);
   void set_lr(std::size_t group, double lr);
-  void follow(std::size_t param, std::function<Location()> locate);
-  void set_grad(std::size_t param, const Gradient& gradient);
-  void set_weights(std::size_t param, const View& weights);
-  void set_output(std::size_t param, const View& output);
   void set_step_count(std::size_t param, std::int64_t steps);
+  /// Writes the zeros of a blank state.
+  void wake(std::size_t param);
+
+  // The caller's memory, in registry_binding.cpp. Views have been through `fold`.
+  template <class ViewOrArray>
+  [[nodiscard]] View fold(std::size_t param, const ViewOrArray& given,
+                          std::string_view role) const {
+    return params_[param].folding.fold(given, {role, params_[param].name});
+  }
+  void follow(std::size_t param, std::function<Location()> locate);
+  void set_grad(std::size_t param, const ConstView& gradient, bool writable);
+  void set_grad_rows(std::size_t param, std::span<const std::int64_t> rows, const Gradient& values);
+  void set_weights(std::size_t param, const View& weights);
+  void unbind_weights(std::size_t param);
+  void set_output(std::size_t param, const View& output);
 
   // Passes over the parameters, in registry_step.cpp.
   [[nodiscard]] std::size_t scratch_bytes() const;
@@ -97,11 +116,14 @@ class Registry final : public Catalog {
   void zero_grad();
 
   // Checkpoints, in registry_files.cpp.
-  [[nodiscard]] std::size_t checkpoint_bytes() const;
-  void save(const std::filesystem::path& path) const;
-  void save(std::span<std::byte> memory) const;
+  [[nodiscard]] std::size_t checkpoint_bytes(const SaveOptions& options);
+  void save(const std::filesystem::path& path, const SaveOptions& options);
+  void save(std::span<std::byte> memory, const SaveOptions& options);
   LoadReport load(const std::filesystem::path& path, const LoadOptions& options);
   LoadReport load(std::span<const std::byte> memory, const LoadOptions& options);
+
+  /// In registry_average.cpp. `out` may throw.
+  void average(ParamId param, const std::function<View(std::size_t)>& out);
 
  private:
   /// Exchanges the group's rule with `rule`, which cannot fail.
@@ -110,6 +132,9 @@ class Registry final : public Catalog {
   void rebuild(std::size_t param);
   /// Rebinds those of the parameters that are followed.
   void relocate(std::span<const BoundParam> params);
+  /// Also adds up sparse gradients and, if they are to move, throws for weights that are not bound.
+  void ready(std::span<BoundParam> params, bool to_move);
+  void move_weights(std::size_t param, const View& weights);
 
   [[nodiscard]] ScratchNeeds scratch_needs() const;
   void reserve_scratch();
@@ -124,7 +149,7 @@ class Registry final : public Catalog {
 
   void check_undamaged() const;
   template <class Open>
-  void save_to(bool wants_copy, Open open) const;
+  void save_to(const SaveOptions& options, bool wants_copy, Open open);
   template <class Origin>
   LoadReport load_from(const Origin& origin, LoadOptions options);
   LoadReport load(const Source& source, const LoadOptions& options);
@@ -141,7 +166,8 @@ class Registry final : public Catalog {
   std::map<std::string_view, std::size_t> ids_;
   MemoryMap memory_map_{*this};
   std::int64_t damaged_count_ = 0;
-  bool follows_any_ = false;
+  std::int64_t blank_count_ = 0;
+  bool all_plain_ = true;  ///< No parameter has been followed, sparse or without weights.
 
   std::optional<ScratchNeeds> needs_ = ScratchNeeds();  ///< Empty if they must be counted anew.
   Buffer own_scratch_;

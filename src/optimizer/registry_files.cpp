@@ -25,19 +25,20 @@ void Registry::check_undamaged() const {
           "a file failed while it was being loaded, and the state is incomplete; load again");
 }
 
-std::size_t Registry::checkpoint_bytes() const {
+std::size_t Registry::checkpoint_bytes(const SaveOptions& options) {
   check_undamaged();
-  return checkpoint::Saver(*this).bytes();
+  return checkpoint::Saver(*this, options).bytes();
 }
 
 /// `open(bytes)` makes the sink. Of a sharded optimizer's ranks the first has one, and any other
 /// that wants a copy.
 template <class Open>
-void Registry::save_to(bool wants_copy, Open open) const {
+void Registry::save_to(const SaveOptions& options, bool wants_copy, Open open) {
   std::optional<checkpoint::Saver> saver;
   const auto prepare = [&] {
     check_undamaged();
-    saver.emplace(*this);
+    if (options.weights) relocate(bound_);
+    saver.emplace(*this, options);
   };
   const auto write = [&] {
     Sink sink = open(saver->bytes());
@@ -47,22 +48,26 @@ void Registry::save_to(bool wants_copy, Open open) const {
     prepare();
     return write();
   }
-  sharding_->agree({"save"}, prepare);
+  sharding_->agree({"save", fields_of(bindable(options))}, prepare);
   sharding_->place_new_params();
   Collective& collective = sharding_->collective();
   collective.run([&] { collective.rank() == 0 || wants_copy ? write() : saver->write(nullptr); });
 }
 
-void Registry::save(const std::filesystem::path& path) const {
-  save_to(false, [&](std::int64_t) { return Sink(path); });
+void Registry::save(const std::filesystem::path& path, const SaveOptions& options) {
+  save_to(options, false, [&](std::int64_t) { return Sink(path); });
 }
 
-void Registry::save(std::span<std::byte> memory) const {
-  save_to(!memory.empty(), [&](std::int64_t bytes) { return Sink(memory, bytes); });
+void Registry::save(std::span<std::byte> memory, const SaveOptions& options) {
+  save_to(options, !memory.empty(), [&](std::int64_t bytes) { return Sink(memory, bytes); });
 }
 
 LoadReport Registry::load(const Source& source, const LoadOptions& options) {
   const FloatMode mode(FloatMode::keep);
+  if (options.weights) {
+    relocate(bound_);
+    memory_map_.check_all();
+  }
   checkpoint::Loader loader(*this, source, options);
   checkpoint::LoadPlan& plan = loader.plan();
   if (sharding_) {
@@ -79,6 +84,7 @@ LoadReport Registry::load(const Source& source, const LoadOptions& options) {
   mark(true);
   for (auto& [id, rule] : plan.rules) adopt_rule(id, rule);
   for (const auto& match : plan.matches) {
+    if (!match.is_blank) wake(match.param);
     loader.fill(match);
     set_step_count(match.param, match.step);
   }

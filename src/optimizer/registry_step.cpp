@@ -61,7 +61,9 @@ void Registry::begin(MakeCall make_call, Checks checks) {
 
 void Registry::zero_grad() {
   relocate(bound_);
-  for (const Parameter& entry : params_) {
+  for (std::size_t id = 0; id < params_.size(); ++id) {
+    const Parameter& entry = params_[id];
+    if (entry.binding.is_sparse) rebuild(id);  // From the sums back to the caller's values.
     if (entry.binding.gradient.rank > 0 && !entry.gradient_is_writable) {
       fail("zero_grad: the ", Subject{"gradient", entry.name}, " was bound as const");
     }
@@ -91,7 +93,7 @@ StepReport Registry::check_gradients(double grad_scale) {
       },
       [&] {
         check("step", fields_of(step));
-        relocate(bound_);
+        ready(bound_, false);
       });
   const StepContext context = context_for(step);
   return inspect(context, sharding_ ? sharding_->average_gradients(context, bound_) : bound_, true);
@@ -145,7 +147,7 @@ StepReport Registry::step(std::optional<ParamId> only, StepOptions step) {
         }
         check("step", fields_of(step));
         check_undamaged();
-        relocate(chosen);
+        ready(chosen, true);
         if (only) return memory_map_.check(id);
         memory_map_.check_all();
         memory_map_.check_outputs(sharding_ != nullptr);
@@ -170,6 +172,9 @@ StepReport Registry::step(std::optional<ParamId> only, StepOptions step) {
     context.settings.changes = {context.scratch.changes, work.data(), work.size()};
   }
 
+  for (const BoundParam& whole : blank_count_ > 0 ? chosen : std::span<BoundParam>()) {
+    if (whole.step == 0 && has_stepped(whole)) wake(whole.id);
+  }
   take_step(context, work);
   if (sharding_) {
     sharding_->publish(context);

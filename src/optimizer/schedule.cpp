@@ -47,6 +47,12 @@ double LinearSchedule::operator()(std::int64_t step) const {
   return scale_at(*this, {}, step, linear);
 }
 
+double ConstantSchedule::operator()(std::int64_t step) const {
+  std::int64_t warmup = warmup_steps;
+  check("schedule", {{"warmup_steps", &warmup}, {"step", &step}});
+  return step < warmup ? static_cast<double>(step + 1) / static_cast<double>(warmup) : 1;
+}
+
 double WsdSchedule::operator()(std::int64_t step) const {
   return scale_at(*this, decay_steps, step, linear);
 }

@@ -22,7 +22,7 @@ Threads threads_for(const UpdateOptions& options) {
 
 ScratchNeeds needs_of(const Rule& rule, const ConstView& weights, const Shard* shard) {
   validate(rule);
-  check_shape(weights, {"weights"});
+  check_shape(weights, {"weights"}, Float64::taken);
   if (shard == nullptr) {
     check_fit(rule, weights, {});
   } else {
@@ -50,8 +50,8 @@ bool update(const Rule& rule, const View& weights, const ConstView& gradient, co
   const Threads threads = threads_for(options);
   const ScratchNeeds needs = needs_of(rule, weights, options.shard);
   if (step < 1) fail("update: step is ", step, ", but counts from 1");
-  check_writable(weights, {"weights"});
-  check_shape(gradient, {"gradient"});
+  check_writable(weights, {"weights"}, Float64::taken);
+  check_shape(gradient, {"gradient"}, Float64::taken);
   const Binding binding = {weights, gradient, options.output};
   check_state(state, rule, weights, options.precision, {});
   check_binding(binding, state, {});

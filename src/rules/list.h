@@ -15,5 +15,10 @@ const RuleDefinition& definition_of(const CriticalMomenta& options);
 const RuleDefinition& definition_of(const CustomRule& options);
 const RuleDefinition& definition_of(const Sgd& options);
 const RuleDefinition& definition_of(const Adafactor& options);
+const RuleDefinition& definition_of(const RmsProp& options);
+const RuleDefinition& definition_of(const Adagrad& options);
+const RuleDefinition& definition_of(const Lion& options);
+const RuleDefinition& definition_of(const AdEMAMix& options);
+const RuleDefinition& definition_of(const ScheduleFreeAdamW& options);
 
 }  // namespace spanstep::internal

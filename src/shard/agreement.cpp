@@ -107,6 +107,11 @@ Sink describe_param(Sink sink, const Catalog& catalog, std::size_t id) {
   const ParamInfo param = catalog.param(id);
   sink.state("parameter ", id, " is \"", param.name, "\", ", param.binding.weights, " in group ",
              param.group, ", after step ", param.step);
+  if (param.is_blank) sink.state("parameter ", id, " has no state yet");
+  for (const Folding::Axis& axis : param.folding.axes()) {
+    sink.state("parameter ", id, " has an axis of ", axis.side, " that is folded into axis ",
+               axis.into, " with the step ", axis.step);
+  }
   for (const StateTensor& tensor : param.state.tensors())
     sink.state("parameter ", id, " has ", tensor.name);
   if (param.binding.output.rank > 0)

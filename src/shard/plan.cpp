@@ -140,7 +140,7 @@ void check_shard(const Rule& rule, const ConstView& weights, const Shard& shard,
                  std::string_view name) {
   const Subject subject = {"shard", name};
   const ConstView whole(nullptr, weights.dtype, 3, shard.whole, {});
-  check_shape(whole, subject);
+  check_shape(whole, subject, Float64::taken);
   static_cast<void>(shard.of(whole));
   if (extent_of(weights) != shard.size) {
     fail(subject, ": its size is ", shape_text(shard.size), ", but the weights' shape is ",
@@ -171,7 +171,7 @@ std::vector<Shard> plan_shards(std::span<const ParamSpec> params, int ranks) {
 }
 
 void detail::check_whole(const ConstView& view, const Extents& whole) {
-  check_shape(view, {"shard"});
+  check_shape(view, {"shard"}, Float64::taken);
   if (extent_of(view) != whole) {
     fail("shard: it is a part of ", shape_text(whole), ", but the view's shape is ",
          shape_text(view));

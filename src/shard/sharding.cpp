@@ -22,7 +22,12 @@ std::optional<StatePart> Sharding::state_part(std::size_t param, std::size_t num
   const std::span<const Placed> parts = parts_of(param);
   if (number >= parts.size()) return {};
   const int owner = parts[number].shard.rank;
-  return StatePart{parts[number].state, owner, owner == collective_.rank()};
+  return StatePart{parts[number].state, owner, owner == collective_.rank(),
+                   parts[number].shard.first};
+}
+
+void Sharding::zero_state(std::size_t param) const {
+  for (const Placed& part : parts_of(param)) part.memory.zero();
 }
 
 std::vector<Shard> Sharding::placed_shards() const {
@@ -60,7 +65,8 @@ void Sharding::place_new_params(const NextRules& next) {
       const GroupInfo group = catalog_.group(param.group);
       Placed part = {shard, State(group.rule, shard.of(param.binding.weights), group.precision)};
       if (shard.rank == collective_.rank()) {
-        part.memory = Buffer(part.state.bytes(), {"state", param.name});
+        part.memory = Buffer(part.state.bytes(), {"state", param.name},
+                             param.is_blank ? Buffer::Fill::none : Buffer::Fill::zeros);
         part.state.place(part.memory.span());
       }
       fresh.push_back(std::move(part));
@@ -78,7 +84,7 @@ void Sharding::place_new_params(const NextRules& next) {
     active_.reserve(count);
     own_.reserve(count);
     stepping_.reserve(catalog_.param_count());
-    averages_.reserve(streams[collective_.rank()], {"averaged gradients"});
+    averages_.reserve(streams[collective_.rank()], {"averaged gradients"}, Buffer::Fill::none);
     transfer_.reserve(count, std::ranges::max(streams), catalog_.options().bucket_bytes);
   });
 
@@ -121,7 +127,8 @@ std::span<BoundParam> Sharding::average_gradients(const StepContext& context,
   for (const Placed* part : active_) {
     const Shard& shard = part->shard;
     const ParamInfo param = catalog_.param(shard.param);
-    const auto& [weights, gradient, output] = param.binding;
+    const View& weights = param.binding.weights;
+    const ConstView& gradient = param.binding.gradient;
     const ConstView zeros(nullptr, weights.dtype, weights.rank, weights.shape, weights.strides);
     const ConstView source = shard.of(gradient.rank > 0 ? gradient : zeros);
     const std::int64_t start = transfer_.add(shard.rank, source, DType::f32);
@@ -129,8 +136,8 @@ std::span<BoundParam> Sharding::average_gradients(const StepContext& context,
     const View mean(averages_.span().data() + start, DType::f32, source.rank, source.shape, {});
     const GroupInfo group = catalog_.group(param.group);
     own_.emplace_back(group.rule, group.precision,
-                      Binding{shard.of(weights), row_major(mean), shard.of(output)}, part->state,
-                      &shard)
+                      Binding{shard.of(weights), row_major(mean), shard.of(param.binding.output)},
+                      part->state, &shard)
         .continue_from(candidates[shard.param - candidates[0].id]);
   }
   transfer_.average(context, averages_.span().data());

@@ -62,6 +62,7 @@ class Sharding {
   void publish(const StepContext& context);
 
   [[nodiscard]] std::optional<StatePart> state_part(std::size_t param, std::size_t number) const;
+  void zero_state(std::size_t param) const;
 
  private:
   struct Placed {

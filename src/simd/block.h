@@ -12,18 +12,25 @@ namespace spanstep::internal::kernels {
 /// The most state tensors that a rule may declare.
 inline constexpr int kMaxState = 6;
 
-/// A number that is computed in double, and rounded once for float32 kernels.
+/// A number for kernels in either precision.
 struct Scalar {
-  constexpr Scalar(double value = 0) : single(static_cast<float>(value)) {}
+  constexpr Scalar(double value = 0) : Scalar(value, value) {}
+  constexpr Scalar(double for_single, double for_double)
+      : single(static_cast<float>(for_single)), wide(for_double) {}
 
-  /// For what is added to the root of a mean square. One below 2^-126 is flushed to zero, and a
+  /// For what is added to the root of a mean square. A subnormal one is flushed to zero, and a
   /// positive eps must then stand in for its root.
   static constexpr Scalar eps(double value) {
-    return value > 0 && value < 0x1p-63 ? 0x1p-63 : value;
+    return {value > 0 && value < 0x1p-63 ? 0x1p-63 : value,
+            value > 0 && value < 0x1p-511 ? 0x1p-511 : value};
   }
 
   float single;
+  double wide;
 };
+
+/// What a square, or a sum of them, is capped at.
+inline constexpr Scalar kLargestSquare = {3e38, 1e308};
 
 /// An exponential moving average: x <- keep * x + take * y.
 struct Average {
@@ -61,6 +68,7 @@ class StepScalars {
 
   Scalar grad_scale = 1;
   Descent descent;
+  Scalar average_rate;  ///< How far the average of the weights moves toward them.
 
  private:
   alignas(double) std::byte own_[192];
@@ -91,9 +99,10 @@ struct Block {
 
   /// The tensors that have a value per weight, in the order of the rule's definition.
   void* state[kMaxState] = {};
-  void* master = nullptr;         ///< The float32 copy of half-precision weights.
-  std::int64_t state_stride = 0;  ///< Of all these, from line to line.
-  DType moment_type = DType::f32;
+  void* master = nullptr;          ///< The float32 copy of half-precision weights.
+  void* average = nullptr;         ///< Of the weights: in float32, or in float64 if they are.
+  std::int64_t state_stride = 0;   ///< Of all these, from line to line.
+  DType moment_type = DType::f32;  ///< If it is f64, so are all operands and the arithmetic.
 
   bool writes_change = false;  ///< The result is the change in the weights, not their new value.
   Noise noise = {};

@@ -49,6 +49,18 @@ SPANSTEP_F16_FUNCTION void store_f16(V x, void* to) {
 #endif
 }
 
+// Rare beside float32 arithmetic, so these two stay out of the loops.
+
+[[gnu::noinline]] inline V load_f64(const void* from) {
+  return map_lanes(hn::Zero(kF), [&](float, std::int64_t i) {
+    return static_cast<float>(static_cast<const double*>(from)[i]);
+  });
+}
+
+[[gnu::noinline]] inline void store_f64(V x, void* to) {
+  Wide(x).store_to(static_cast<double*>(to));
+}
+
 /// `x` plus `increment` units in the last place, except that a NaN stays one.
 SPANSTEP_INLINE VU nudge(V x, VU increment) {
   return hn::Add(bits_of(x), hn::And(increment, bits_of(hn::VecFromMask(kF, hn::Eq(x, x)))));
@@ -61,27 +73,45 @@ SPANSTEP_INLINE V round_bf16(V x) {
 }
 
 SPANSTEP_INLINE V round_to(DType dtype, V x) {
-  if (dtype == DType::f32) return x;
-  if (dtype == DType::bf16) return round_bf16(x);
   std::uint16_t halves[kLanes];
-  store_f16(x, halves);
-  return load_f16(halves);
+  switch (dtype) {
+    case DType::bf16:
+      return round_bf16(x);
+    case DType::f16:
+      store_f16(x, halves);
+      return load_f16(halves);
+    case DType::f32:
+    case DType::f64:
+      break;
+  }
+  return x;
 }
 
 SPANSTEP_INLINE V load_as(DType dtype, const void* from) {
-  if (dtype == DType::f32) return load(static_cast<const float*>(from));
-  return dtype == DType::bf16 ? load_bf16(from) : load_f16(from);
+  switch (dtype) {
+    case DType::f32:
+      return load(static_cast<const float*>(from));
+    case DType::bf16:
+      return load_bf16(from);
+    case DType::f16:
+      return load_f16(from);
+      [[unlikely]] case DType::f64 : return load_f64(from);
+  }
+  __builtin_unreachable();
 }
 
 /// Rounds to nearest even.
 SPANSTEP_INLINE void store_as(DType dtype, V x, void* to) {
-  if (dtype == DType::f32) {
-    store(x, static_cast<float*>(to));
-  } else if (dtype == DType::bf16) {
-    store_bf16(bits_of(round_bf16(x)), to);
-  } else {
-    store_f16(x, to);
+  switch (dtype) {
+    case DType::f32:
+      return store(x, static_cast<float*>(to));
+    case DType::bf16:
+      return store_bf16(bits_of(round_bf16(x)), to);
+    case DType::f16:
+      return store_f16(x, to);
+      [[unlikely]] case DType::f64 : return store_f64(x, to);
   }
+  __builtin_unreachable();
 }
 
 /// Rounds up or down with the odds that make the mean exact. `noise` is uniform in [0, 2^16).
@@ -94,7 +124,7 @@ SPANSTEP_INLINE V round_stochastic(DType half, V x, VU noise) {
   return hn::CopySign(hn::Sub(from_bits(hn::And(nudged, word(0xFFFFE000))), lift), x);
 }
 
-/// Copies up to a vector's bytes, an even number, in pieces of fixed size.
+/// Copies fewer than two vectors' bytes, an even number, in pieces of fixed size.
 SPANSTEP_INLINE void copy_short(void* to, const void* from, std::int64_t bytes) {
   std::int64_t done = 0;
 #pragma GCC unroll 6
@@ -109,15 +139,27 @@ SPANSTEP_INLINE void copy_short(void* to, const void* from, std::int64_t bytes) 
 
 /// The other lanes are zero.
 [[gnu::noinline]] inline V load_first(DType dtype, const void* from, std::int64_t count) {
-  float buffer[kLanes] = {};
+  double buffer[kLanes] = {};
   copy_short(buffer, from, count * size_of(dtype));
   return load_as(dtype, buffer);
 }
 
 [[gnu::noinline]] inline void store_first(DType dtype, V x, void* to, std::int64_t count) {
-  float buffer[kLanes];
+  double buffer[kLanes];
   store_as(dtype, x, buffer);
   copy_short(to, buffer, count * size_of(dtype));
+}
+
+[[gnu::noinline]] inline VD load_first_doubles(const void* from, std::int64_t count) {
+  double buffer[kLanes] = {};
+  copy_short(buffer, from, count * 8);
+  return hn::LoadU(kD, buffer);
+}
+
+[[gnu::noinline]] inline void store_first_doubles(VD x, void* to, std::int64_t count) {
+  double buffer[kLanes];
+  hn::StoreU(x, kD, buffer);
+  copy_short(to, buffer, count * 8);
 }
 
 }  // namespace spanstep::internal::kernels::SPANSTEP_ISA

@@ -2,94 +2,24 @@
 // tails, master weights and stochastic rounding.
 #pragma once
 
-#include "simd/block.h"
-#include "simd/convert.h"
+#include "simd/line.h"
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA {
 
-/// Loops are compiled for float32 throughout, for bf16 gradients and state with float32 weights,
-/// and for any types.
-enum class Types { plain, lean, mixed };
-
-SPANSTEP_INLINE Types types_of(const Block& block) {
-  if (block.weights.dtype != DType::f32 || block.target.dtype != DType::f32 ||
-      block.gradient.dtype != block.moment_type || block.changes != nullptr) {
-    return Types::mixed;
-  }
-  return block.moment_type == DType::f32 ? Types::plain : Types::lean;
+[[gnu::noinline]] inline void record(V change, V weights, ChangeSums& sums) {
+  add_squares(Wide(change), Wide(weights), sums);
 }
 
-/// One operand's place in a line.
-struct Run {
-  SPANSTEP_INLINE Run(const Lines& lines, std::int64_t line)
-      : pitch(lines.stride * size_of(lines.dtype)),
-        start(static_cast<char*>(lines.data) + line * pitch),
-        dtype(lines.dtype) {}
-
-  std::int64_t pitch;  ///< Bytes from line to line.
-  char* start;
-  DType dtype;
-};
-
-/// One line of a block. A local object, so that stores cannot alias it and it stays in registers.
-struct Line {
-  SPANSTEP_INLINE Line(const Block& block, std::int64_t line)
-      : gradient(block.gradient, line),
-        weights(block.weights, line),
-        target(block.target, line),
-        work(block.work, line),
-        state{block.state[0], block.state[1], block.state[2],
-              block.state[3], block.state[4], block.state[5]},
-        master(block.master),
-        state_stride(block.state_stride),
-        state_start(line * state_stride),
-        moment_type(block.moment_type),
-        changes(block.changes),
-        grad_scale(block.scalars->grad_scale),
-        descent(block.scalars->descent),
-        weight_share(block.writes_change ? 0.0 : 1.0),
-        noise_step(block.noise.step * kGolden),
-        noise_stride(block.noise.stride * kGolden),
-        noise_start(block.noise.index * kGolden + static_cast<std::uint32_t>(line) * noise_stride +
-                    block.noise.key) {}
-
-  SPANSTEP_INLINE void advance(std::int64_t lines) {
-    gradient.start += lines * gradient.pitch;
-    weights.start += lines * weights.pitch;
-    target.start += lines * target.pitch;
-    work.start += lines * work.pitch;
-    state_start += lines * state_stride;
-    noise_start += static_cast<std::uint32_t>(lines) * noise_stride;
+/// Adds a float32 change to so many float64 weights, and to their average if there is one.
+[[gnu::noinline]] inline void move_doubles(V change, const double* weights, double* target,
+                                           double* average, double weight_share,
+                                           double average_rate, std::int64_t count) {
+  double changes[kLanes];
+  Wide(change).store_to(changes);
+  for (std::int64_t i = 0; i < count; ++i) {
+    if (average != nullptr) average[i] += (weights[i] + changes[i] - average[i]) * average_rate;
+    target[i] = weights[i] * weight_share + changes[i];
   }
-
-  static constexpr std::uint32_t kGolden = 0x9E3779B9;
-
-  Run gradient;
-  Run weights;
-  Run target;
-  Run work;
-  void* state[kMaxState];
-  void* master;
-  std::int64_t state_stride;
-  std::int64_t state_start;  ///< Elements from each state tensor's pointer to this line.
-  DType moment_type;
-  ChangeSums* changes;
-  Scalar grad_scale;
-  Descent descent;
-  Scalar weight_share;  ///< 0 if the change is what is written.
-  std::uint32_t noise_step;
-  std::uint32_t noise_stride;
-  std::uint32_t noise_start;
-};
-
-[[gnu::noinline]] inline void add_squares(V change, V weights, ChangeSums& sums) {
-  const auto total = [](V x) SPANSTEP_LAMBDA {
-    Wide squares;
-    squares.add_square(Wide(x));
-    return squares.total();
-  };
-  sums.change += total(change);
-  sums.weights += total(weights);
 }
 
 /// One vector of a line: a whole one, or the `count` elements of its tail.
@@ -160,17 +90,31 @@ class Cursor {
   SPANSTEP_INLINE void move(V change, V w) const {
     const V result = hn::MulAdd(w, splat(line_.weight_share), change);
     if (kTypes == Types::mixed && line_.changes != nullptr) [[unlikely]] {
-      add_squares(live(change), w, *line_.changes);
+      record(live(change), w, *line_.changes);
     }
     const DType dtype = type(line_.target.dtype);
+    if (dtype == DType::f64) [[unlikely]] {
+      const auto here = [&](char* start)
+                            SPANSTEP_LAMBDA { return reinterpret_cast<double*>(start) + index; };
+      return move_doubles(change, here(line_.weights.start), here(line_.target.start),
+                          line_.average == nullptr ? nullptr : here(in_state(line_.average, dtype)),
+                          line_.weight_share.wide, line_.average_rate.wide,
+                          kTail ? count_ : kLanes);
+    }
+    if (kTypes == Types::mixed && line_.average != nullptr) {
+      // Not as keep * a + take * w, where float32 would round a decay such as 0.9999 by too much.
+      char* start = in_state(line_.average, DType::f32);
+      const V a = read(start, DType::f32);
+      write(start, DType::f32,
+            hn::MulAdd(hn::Sub(hn::Add(w, change), a), splat(line_.average_rate), a));
+    }
     if (dtype == DType::f32) {
       write(line_.target.start, DType::f32, result);
-    } else if (has_master()) {
-      write(in_state(line_.master, DType::f32), DType::f32, result);
-      write(line_.target.start, dtype, result);
     } else {
+      if (has_master()) write(in_state(line_.master, DType::f32), DType::f32, result);
       write(line_.target.start, dtype,
-            round_stochastic(dtype, result, hn::ShiftRight<16>(noise(0x68E31DA4))));
+            has_master() ? result
+                         : round_stochastic(dtype, result, hn::ShiftRight<16>(noise(0x68E31DA4))));
     }
   }
 
@@ -213,10 +157,8 @@ class Cursor {
     expect_moments(moments, lines * line_.state_stride * size_of(moment_type()));
   }
 
-  /// Asks the cache for the operands further along the line. The CPU's own prefetcher starts anew
-  /// on every page of every stream.
+  /// Asks the cache for the operands further along the line.
   SPANSTEP_INLINE void expect_more(int moments) const {
-    constexpr std::int64_t kBytesAhead = 512;
     expect(line_.gradient.start + kBytesAhead, gradient_type());
     expect(line_.weights.start + kBytesAhead, type(line_.weights.dtype));
     expect_moments(moments, kBytesAhead);

@@ -23,10 +23,14 @@ void move_elements(DType dtype, const void* from, std::int64_t from_step, void* 
                    std::int64_t to_step, std::int64_t count) {
   const auto* source = static_cast<const char*>(from);
   auto* target = static_cast<char*>(to);
-  if (dtype == DType::f32) {
-    move_each<4>(source, from_step, target, to_step, count);
-  } else {
-    move_each<2>(source, from_step, target, to_step, count);
+  switch (dtype) {
+    case DType::f64:
+      return move_each<8>(source, from_step, target, to_step, count);
+    case DType::f32:
+      return move_each<4>(source, from_step, target, to_step, count);
+    case DType::bf16:
+    case DType::f16:
+      return move_each<2>(source, from_step, target, to_step, count);
   }
 }
 
@@ -37,7 +41,7 @@ SPANSTEP_INLINE V gather(const Lines& from, std::int64_t line, std::int64_t inde
   if (from.step == 1) {
     return count == kLanes ? load_as(from.dtype, start) : load_first(from.dtype, start, count);
   }
-  float buffer[kLanes] = {};
+  double buffer[kLanes] = {};
   move_elements(from.dtype, start, from.step, buffer, 1, count);
   return load_as(from.dtype, buffer);
 }
@@ -48,7 +52,7 @@ SPANSTEP_INLINE void scatter(V x, const Lines& to, std::int64_t line, std::int64
   if (to.step == 1 && count == kLanes) {
     store_as(to.dtype, x, start);
   } else {
-    float buffer[kLanes];
+    double buffer[kLanes];
     store_as(to.dtype, x, buffer);
     move_elements(to.dtype, buffer, 1, start, to.step, count);
   }
@@ -105,11 +109,30 @@ void copy(const Lines& from, const Lines& to, std::int64_t lines, std::int64_t l
   }
 }
 
+double sum_double_squares(const Lines values, std::int64_t lines, std::int64_t length) {
+  const std::int64_t whole = values.step == 1 ? length - length % kLanes : 0;
+  Wide sums;
+  double rest = 0;
+  for (std::int64_t line = 0; line < lines; ++line) {
+    const auto* start = reinterpret_cast<const double*>(address(values, line, 0));
+    for (std::int64_t i = 0; i < whole; i += kLanes) {
+      Wide x;
+      for (int k = 0; k < Wide::kParts; ++k)
+        x.parts[k] = hn::LoadU(kD, start + i + k * Wide::kPartLanes);
+      sums.add_square(x);
+    }
+    for (std::int64_t i = whole; i < length; ++i)
+      rest += start[i * values.step] * start[i * values.step];
+  }
+  return sums.total() + rest;
+}
+
 /// Reads each value once. The four quarters of a line are summed side by side, which hides the
 /// latency of the additions and keeps more reads in flight than one stream does.
 double sum_squares(const Lines& source, std::int64_t lines, std::int64_t length) {
   constexpr std::int64_t kSums = 4;
   const Lines values = source;
+  if (values.dtype == DType::f64) return sum_double_squares(values, lines, length);
   const std::int64_t bytes = size_of(values.dtype);
   const std::int64_t unrolled = values.step == 1 ? length - length % (kSums * kLanes) : 0;
   const std::int64_t quarter = unrolled / kSums;

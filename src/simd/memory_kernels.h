@@ -19,7 +19,7 @@ struct Lines {
 struct MemoryKernels {
   /// Copies between any strides. Types differ only by a conversion, which rounds to nearest even.
   void (*copy)(const Lines& from, const Lines& to, std::int64_t lines, std::int64_t length);
-  /// Summed in double, so it is finite exactly if every value is.
+  /// Summed in double, so that for narrower types it is finite exactly if every value is.
   double (*sum_squares)(const Lines& values, std::int64_t lines, std::int64_t length);
   /// The mean of contiguous float32 lines, summed from the first on. `length` is a multiple of 16.
   void (*mean_of_lines)(const Lines& values, std::int64_t lines, std::int64_t length, float* mean);

@@ -58,6 +58,7 @@ using VU = hn::Vec<Words>;
 using VD = hn::Vec<Doubles>;
 
 constexpr std::int64_t kLanes = hn::MaxLanes(kF);
+constexpr std::int64_t kDoubleLanes = hn::MaxLanes(kD);
 
 template <class T>
 SPANSTEP_INLINE constexpr T least(T a, T b) {
@@ -122,6 +123,8 @@ struct Wide {
     parts[1] = hn::PromoteTo(kD, hn::UpperHalf(half, x));
 #endif
   }
+  /// The other lanes are zero.
+  SPANSTEP_INLINE explicit Wide(VD x) : Wide() { parts[0] = x; }
 
   SPANSTEP_INLINE void add(const Wide& x) {
     for (int i = 0; i < kParts; ++i) parts[i] = hn::Add(parts[i], x.parts[i]);

@@ -21,6 +21,13 @@ TEST_CASE("released C structs keep their layout on 64-bit targets") {
   MEMBER(spanstep_view, shape, 16, 24);
   MEMBER(spanstep_view, strides, 40, 24);
 
+  SIZE(spanstep_array, 32);
+  MEMBER(spanstep_array, data, 0, 8);
+  MEMBER(spanstep_array, dtype, 8, 4);
+  MEMBER(spanstep_array, rank, 12, 4);
+  MEMBER(spanstep_array, shape, 16, 8);
+  MEMBER(spanstep_array, strides, 24, 8);
+
   SIZE(spanstep_executor, 24);
   MEMBER(spanstep_executor, run, 0, 8);
   MEMBER(spanstep_executor, host, 8, 8);
@@ -105,7 +112,8 @@ TEST_CASE("released C constants keep their values") {
                          SPANSTEP_OUT_OF_MEMORY, SPANSTEP_UNSUPPORTED, SPANSTEP_INTERNAL_ERROR,
                          SPANSTEP_IO_ERROR, SPANSTEP_CORRUPT,
                          SPANSTEP_MISMATCH} == std::vector{0, 1, 2, 3, 4, 5, 6, 7, 8});
-  CHECK(std::vector<int>{SPANSTEP_F32, SPANSTEP_BF16, SPANSTEP_F16} == std::vector{0, 1, 2});
+  CHECK(std::vector<int>{SPANSTEP_F32, SPANSTEP_BF16, SPANSTEP_F16, SPANSTEP_F64} ==
+        std::vector{0, 1, 2, 3});
 }
 
 }  // namespace

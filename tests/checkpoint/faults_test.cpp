@@ -36,7 +36,7 @@ Bytes replaced(Bytes bytes, std::string_view old, std::string_view with) {
 TEST_CASE("every truncation and every flipped byte is refused, with nothing changed") {
   Rig source({AdamCM{.buffer_capacity = 2}, {2, 3}});
   source.advance(0, 3);
-  const Bytes whole = saved(source.optimizer);
+  const Bytes whole = saved(source.optimizer, {true, {{"epoch", "3"}}});
   Rig target(source.trial);
   target.advance(0, 1);
   const Bytes before = saved(target.optimizer);
@@ -49,7 +49,7 @@ TEST_CASE("every truncation and every flipped byte is refused, with nothing chan
       Bytes damaged = whole;
       damaged[at] ^= flip;
       CAPTURE(at, int(flip));
-      CHECK_THROWS_AS(target.optimizer.load(damaged), Error);
+      check_error([&] { target.optimizer.load(damaged); }, {}, ErrorCode::corrupt);
     }
   }
   CHECK(bool(saved(target.optimizer) == before));
@@ -107,7 +107,9 @@ TEST_CASE("files that are newer, damaged or past a limit are named as such") {
                            ErrorCode code = ErrorCode::corrupt) {
     check_error([&] { network.optimizer.load(bytes); }, {part}, code);
   };
-  refuses(replaced(file, R"(version":"1")", R"(version":"2")"), "newer release",
+  const Bytes third = replaced(file, R"(version":"2")", R"(version":"3")");
+  refuses(third, "checksum");
+  refuses(replaced(third, R"(checksum":")", R"(checksum":"x)"), "newer release",
           ErrorCode::unsupported);
   refuses(replaced(file, "0.001", "0.002"), "checksum");
   refuses(Bytes(100, std::byte{'x'}), "limit of 100000000 bytes");
@@ -324,7 +326,7 @@ TEST_CASE("running out of memory at any allocation is a status, and changes noth
       REQUIRE(bool(everything() == before));
     }
   }
-  CHECK(text == std::string(R"({"changed":[],"left_out":[],"loaded":1})"));
+  CHECK(text == std::string(R"({"changed":[],"left_out":[],"loaded":1,"metadata":{}})"));
   const Bytes bytes = everything().first;
   ok(spanstep_optimizer_load_memory(optimizer, bytes.data(), std::ssize(bytes),
                                     R"({"partial": true})"));

@@ -202,6 +202,7 @@ TEST_CASE("a decay below the weights' spacing still acts") {
     const auto* adam = std::get_if<AdamW>(&rule);
     if (adam != nullptr ? adam->decay_mode == DecayMode::coupled : has_coupled_decay(rule))
       continue;
+    if (std::holds_alternative<Lion>(rule)) continue;  // Steps of one size all round alike.
     const auto mean_after = [](Rule tried, double weight_decay) {
       std::visit(
           [&](auto& options) {

@@ -175,6 +175,7 @@ TEST_CASE("seeded random shapes, strides, types and options follow the formulas"
             r.nesterov = random() % 2 == 0;
             r.scale = MuonScale(random() % 3);
           }
+          r.maximize = random() % 4 == 0;
           if constexpr (requires { r.eps_mode; }) {
             r.eps_mode = EpsMode(random() % 2);
             r.decay_mode = DecayMode(random() % 3);

@@ -4,6 +4,7 @@
 
 #include <csignal>
 
+#include "support/arrays.h"
 #include "support/catch.h"
 #include "support/replica.h"
 #include "support/scratch_folder.h"
@@ -146,6 +147,39 @@ TEST_CASE("a bad checkpoint is refused on all ranks, and changes nothing") {
                 ErrorCode::mismatch);
     CHECK((saved(optimizer) == before));
     CHECK(optimizer.load(fewer, {.partial = true}).left_out.size() == 1);
+  });
+}
+
+TEST_CASE("a whole run with arrays, averages and a frozen parameter is one file, sharded or not") {
+  const Shape shape = {3, 3, 70, 130};
+  const Trial trial = {AdamW{.average_decay = 0.5}, shape};
+  const SaveOptions whole = {true, {{"epoch", "1"}}};
+  const auto run = [&](Optimizer optimizer, const Bytes& from) {
+    const Block weights(shape, {2, 0, 1, 3}, trial.start());
+    const Block gradient(shape, {2, 0, 1, 3}, coarse(trial.gradient(0)));
+    Values frozen(5000, 2);
+    const GroupId group = optimizer.add_group(trial.rule);
+    const ParamId param = optimizer.add_array(group, "w", weights.array, {.fan_out = {3}});
+    optimizer.add(group, "frozen", frozen);
+    optimizer.set_grad_array(param, gradient.array);
+    if (!from.empty()) optimizer.load(from, {.weights = true});
+    for (int step = 0; step < 2; ++step) optimizer.step();
+    const Block average(shape, {2, 0, 1, 3});
+    optimizer.average_array(param, average.array);
+    return std::pair(saved(optimizer, whole), average.values());
+  };
+  const auto first = run(Optimizer(), {});
+  const auto second = run(Optimizer(), first.first);
+  on_ranks(3, [&](const Rank& rank) {
+    CHECK(bool(run(rank.make_optimizer({}), {}) == first));
+    CHECK(bool(run(rank.make_optimizer({}), first.first) == second));
+    Optimizer optimizer = rank.make_optimizer({});
+    const GroupId group = optimizer.add_group(AdamW{});
+    Doubles wide(4);
+    check_error([&] { optimizer.add(group, "w", wide); }, {"f64"}, ErrorCode::unsupported);
+    const Tensor table({4, 4});
+    check_error([&] { optimizer.set_grad_rows(optimizer.add(group, "w", table.view), {}, {}); },
+                {"sparse"}, ErrorCode::unsupported);
   });
 }
 

@@ -12,9 +12,10 @@ namespace test {
 
 using Bytes = std::vector<std::byte>;
 
-inline Bytes saved(const spanstep::Optimizer& optimizer) {
-  Bytes bytes(optimizer.checkpoint_bytes());
-  optimizer.save(bytes);
+inline Bytes saved(const spanstep::Optimizer& optimizer,
+                   const spanstep::SaveOptions& options = {}) {
+  Bytes bytes(optimizer.checkpoint_bytes(options));
+  optimizer.save(bytes, options);
   return bytes;
 }
 
@@ -60,6 +61,26 @@ inline Network version_1_network() {
   add("blend", RowBlendAdamW{}, {2, 3});
   add("cm", AdamCM{.buffer_capacity = 2}, {2, 2, 2});
   add("published_cm", CriticalMomenta{.buffer_capacity = 2}, {3});
+  return network;
+}
+
+/// The parameters of tests/data/checkpoint_v2.safetensors: what version 1 could not hold. Never
+/// change it.
+inline Network version_2_network() {
+  using namespace spanstep;
+  Network network;
+  Optimizer& optimizer = network.optimizer;
+  network.add(optimizer.add_group(ScheduleFreeAdamW{}), "double", {7}, DType::f64);
+  network.add(optimizer.add_group(Adafactor{.average_decay = 0.5}), "averaged", {3, 5},
+              DType::bf16);
+  network.add(optimizer.add_group(Lion{}), "frozen", {4});
+  optimizer.set_grad(ParamId(2), {});
+  const Tensor& weights = network.tensors.emplace_back(Shape{72}, Values(72, 0.5F));
+  const Tensor& gradient = network.tensors.emplace_back(Shape{72}, gaussian(72, 5));
+  const Array kernel(static_cast<float*>(weights.view.data), {2, 3, 3, 4});
+  optimizer.set_grad(optimizer.add_array(optimizer.add_group(AdamCM{.buffer_capacity = 2}),
+                                         "kernel", kernel, {.fan_out = {-1}}),
+                     gradient.view);
   return network;
 }
 

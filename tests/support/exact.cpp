@@ -65,10 +65,12 @@ NsStep polynomial(const NsCoefficients& coefficients, std::size_t step) {
 
 class Exact {
  public:
-  Exact(const Shape& shape, const Values& start)
+  Exact(const Shape& shape, const Values& start, double epsilon = 0x1p-23)
       : w(start.size()),
         m_(start.size()),
         v_(start.size()),
+        third_(start.size()),
+        epsilon_(epsilon),
         columns_(shape.back()),
         rows_(shape.size() > 1 ? shape[shape.size() - 2] : 1),
         is_flat_(shape.size() == 1) {
@@ -79,7 +81,12 @@ class Exact {
     g_.resize(gradient.size());
     std::ranges::copy(gradient, std::begin(g_));
     ++t_;
-    std::visit([&](const auto& options) { update(options); }, rule);
+    std::visit(
+        [&](const auto& options) {
+          if (options.maximize) g_ = -g_;
+          update(options);
+        },
+        rule);
   }
 
   Array w;
@@ -122,7 +129,11 @@ class Exact {
     const double step_size = rule.lr * std::sqrt(c2) / c1;
     if (rule.decay_mode == DecayMode::lr) w *= 1 - rule.lr * rule.weight_decay;
     if (rule.decay_mode == DecayMode::step_size) w *= 1 - step_size * rule.weight_decay;
-    w -= step_size * ratio(m_, std::sqrt(v_) + eps);
+    for (std::size_t i = 0; i < v_.size(); ++i)
+      third_[i] = rule.amsgrad ? std::max(third_[i], v_[i]) : v_[i];
+    const double next_c1 = rule.bias_correction ? 1 - std::pow(rule.beta1, t_ + 1) : 1;
+    const Array m = rule.nesterov ? ema(m_ * c1 / next_c1, g_, rule.beta1) : m_;
+    w -= step_size * ratio(m, std::sqrt(third_) + eps);
   }
 
   void update(const Muon& rule) {
@@ -202,7 +213,7 @@ class Exact {
 
   void update(const Adafactor& rule) {
     const double beta = 1 - std::pow(t_, rule.beta2_decay);
-    const double eps1 = rule.eps1.value_or(0x1p-23);
+    const double eps1 = rule.eps1.value_or(epsilon_);
     const auto rms = [](const Array& x) { return norm(x) / std::sqrt(x.size()); };
     // The running means by row and column are those of the running squares.
     v_ = ema(v_, g_ * g_, beta);
@@ -222,6 +233,53 @@ class Exact {
     for (std::size_t i = 0; i < u.size(); ++i) u[i] = g_[i] / std::max(std::sqrt(u[i]), eps1);
     const double alpha = std::max(rule.eps2, rms(w)) * std::min(rule.lr, 1 / std::sqrt(t_));
     w = (1 - rule.lr * rule.weight_decay) * w - alpha / std::max(1.0, rms(u) / rule.d) * u;
+  }
+
+  void update(const RmsProp& rule) {
+    g_ += rule.weight_decay * w;
+    v_ = ema(v_, g_ * g_, rule.alpha);
+    if (rule.centered) third_ = ema(third_, g_, rule.alpha);
+    m_ = rule.momentum * m_ + ratio(g_, std::sqrt(v_ - third_ * third_) + rule.eps);
+    w -= rule.lr * m_;
+  }
+
+  void update(const Adagrad& rule) {
+    g_ += rule.weight_decay * w;
+    v_ += g_ * g_;
+    w -= rule.lr / (1 + (t_ - 1) * rule.lr_decay) *
+         ratio(g_, std::sqrt(v_ + rule.initial_accumulator_value) + rule.eps);
+  }
+
+  void update(const Lion& rule) {
+    const Array blend = ema(m_, g_, rule.beta1);
+    m_ = ema(m_, g_, rule.beta2);
+    descend(rule, ratio(blend, std::abs(blend)));
+  }
+
+  [[nodiscard]] double warmed(std::int64_t steps) const {
+    return std::min(1.0, t_ / std::max(1.0, static_cast<double>(steps)));
+  }
+
+  void update(const AdEMAMix& rule) {
+    advance_moments(rule);
+    const double k = warmed(rule.warmup_steps);
+    third_ = ema(third_, g_,
+                 std::exp(1 / std::lerp(1 / std::log(rule.beta1), 1 / std::log(rule.beta3), k)));
+    descend(rule, ratio(m_ / (1 - std::pow(rule.beta1, t_)) + k * rule.alpha * third_,
+                        std::sqrt(v_ / (1 - std::pow(rule.beta2, t_))) + rule.eps));
+  }
+
+  /// In the paper's form, with z in `m_` and x in `third_`.
+  void update(const ScheduleFreeAdamW& rule) {
+    if (t_ == 1) m_ = third_ = w;
+    const double rate = rule.lr * warmed(rule.warmup_steps);
+    top_rate_ = std::max(top_rate_, rate);
+    rate_squares_ += top_rate_ * top_rate_;
+    v_ = ema(v_, g_ * g_, rule.beta2);
+    m_ -= rate * (ratio(g_, std::sqrt(v_ / (1 - std::pow(rule.beta2, t_))) + rule.eps) +
+                  rule.weight_decay * w);
+    third_ = ema(m_, third_, top_rate_ * top_rate_ / rate_squares_);
+    w = ema(third_, m_, rule.beta1);
   }
 
   /// That of `mean_size_kernel`.
@@ -274,6 +332,10 @@ class Exact {
   Array g_;
   Array m_;
   Array v_;
+  Array third_;
+  double epsilon_;
+  double top_rate_ = 0;
+  double rate_squares_ = 0;
   std::vector<Entry> buffer_;
   std::size_t columns_;
   std::size_t rows_;
@@ -295,6 +357,12 @@ Values exact_training(const Trial& trial) {
   std::vector<Values> gradients(trial.steps);
   for (int step = 0; step < trial.steps; ++step) gradients[step] = trial.gradient(step);
   return exact_training(trial.rule, trial.shape, trial.start(), gradients);
+}
+
+Doubles exact_doubles(const Trial& trial) {
+  Exact exact(trial.shape, trial.start(), 0x1p-52);
+  for (int step = 0; step < trial.steps; ++step) exact.step(trial.rule, trial.gradient(step));
+  return {std::begin(exact.w), std::end(exact.w)};
 }
 
 double tolerance_of(const Rule& rule) {

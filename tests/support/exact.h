@@ -11,6 +11,9 @@ Values exact_training(const spanstep::Rule& rule, const Shape& shape, const Valu
 
 Values exact_training(const Trial& trial);
 
+/// For float64 weights.
+Doubles exact_doubles(const Trial& trial);
+
 /// The error allowed against `exact_training`, as `relative_error` measures it.
 double tolerance_of(const spanstep::Rule& rule);
 

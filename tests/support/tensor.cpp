@@ -54,14 +54,24 @@ Values read(const spanstep::ConstView& view) {
   Values values;
   values.reserve(view.size());
   for_each_address(view, [&](const void* address) {
-    if (view.dtype == DType::f32) {
-      values.push_back(*static_cast<const float*>(address));
-      return;
+    switch (view.dtype) {
+      case DType::f32:
+        return values.push_back(*static_cast<const float*>(address));
+      case DType::f64:
+        return values.push_back(static_cast<float>(*static_cast<const double*>(address)));
+      case DType::bf16:
+        return values.push_back(to_float(*static_cast<const spanstep::BFloat16*>(address)));
+      case DType::f16:
+        return values.push_back(to_float(*static_cast<const spanstep::Float16*>(address)));
     }
-    const std::uint16_t bits = *static_cast<const std::uint16_t*>(address);
-    values.push_back(view.dtype == DType::bf16 ? to_float(spanstep::BFloat16{bits})
-                                               : to_float(spanstep::Float16{bits}));
   });
+  return values;
+}
+
+Doubles read_doubles(const spanstep::ConstView& view) {
+  Doubles values;
+  for_each_address(
+      view, [&](const void* address) { values.push_back(*static_cast<const double*>(address)); });
   return values;
 }
 
@@ -69,11 +79,19 @@ void write(const spanstep::View& view, const Values& values) {
   std::size_t next = 0;
   for_each_address(view, [&](void* address) {
     const float value = values.empty() ? 0 : values.at(next++);
-    if (view.dtype == DType::f32) {
-      *static_cast<float*>(address) = value;
-    } else {
-      *static_cast<std::uint16_t*>(address) =
-          view.dtype == DType::bf16 ? spanstep::to_bf16(value).bits : spanstep::to_f16(value).bits;
+    switch (view.dtype) {
+      case DType::f32:
+        *static_cast<float*>(address) = value;
+        break;
+      case DType::f64:
+        *static_cast<double*>(address) = value;
+        break;
+      case DType::bf16:
+        *static_cast<spanstep::BFloat16*>(address) = spanstep::to_bf16(value);
+        break;
+      case DType::f16:
+        *static_cast<spanstep::Float16*>(address) = spanstep::to_f16(value);
+        break;
     }
   });
 }

@@ -11,6 +11,7 @@ namespace test {
 
 using Shape = std::vector<std::int64_t>;
 using Values = std::vector<float>;
+using Doubles = std::vector<double>;
 
 enum class Layout { row_major, column_major, padded, spaced, reversed, stack_innermost };
 
@@ -27,8 +28,9 @@ Values gaussian(std::int64_t count, std::uint64_t seed, float spread = 1);
 /// Rounded so that every element type holds them exactly.
 Values coarse(Values values);
 
-/// Both in row-major order.
+/// All in row-major order.
 Values read(const spanstep::ConstView& view);
+Doubles read_doubles(const spanstep::ConstView& view);  ///< Of a float64 view.
 void write(const spanstep::View& view, const Values& values);
 
 bool same_bits(const Values& a, const Values& b);

@@ -55,6 +55,16 @@ std::vector<NamedRule> all_rules() {
       {"sgd with momentum", Sgd{.lr = 0.1, .momentum = 0.8, .dampening = 0.3}},
       {"nesterov sgd", Sgd{.lr = 0.1, .momentum = 0.9, .weight_decay = 0.1, .nesterov = true}},
       {"adafactor", Adafactor{.lr = 0.1, .weight_decay = 0.1}},
+      {"averaged nesterov amsgrad",
+       AdamW{.lr = 0.01, .beta2 = 0.6, .amsgrad = true, .nesterov = true, .average_decay = 0.7}},
+      {"centered rmsprop",
+       RmsProp{.alpha = 0.9, .eps = 1e-4, .weight_decay = 0.1, .momentum = 0.5, .centered = true}},
+      {"adagrad",
+       Adagrad{.lr = 0.1, .lr_decay = 0.1, .weight_decay = 0.1, .initial_accumulator_value = 0.01}},
+      {"lion", Lion{.lr = 0.01, .weight_decay = 0.1}},
+      {"ademamix", AdEMAMix{.lr = 0.01, .weight_decay = 0.1, .beta3 = 0.95, .warmup_steps = 3}},
+      {"schedule_free_adamw",
+       ScheduleFreeAdamW{.lr = 0.02, .weight_decay = 0.1, .warmup_steps = 2}},
       {"custom", CustomRule{mean_size_kernel(), 0.01, 0.1}},
   };
 }
@@ -64,7 +74,10 @@ bool takes_flat(const Rule& rule) {
          internal::RuleNeeds::Whole::part_of_matrix;
 }
 
-bool has_coupled_decay(const Rule& rule) { return std::holds_alternative<Sgd>(rule); }
+bool has_coupled_decay(const Rule& rule) {
+  return std::holds_alternative<Sgd>(rule) || std::holds_alternative<RmsProp>(rule) ||
+         std::holds_alternative<Adagrad>(rule) || std::holds_alternative<ScheduleFreeAdamW>(rule);
+}
 
 std::vector<Shape> shapes_for(const Rule& rule) {
   std::vector<Shape> shapes = {{2, 1}, {10, 7}, {34, 34}, {5, 18, 37}, {300, 130}};

@@ -22,7 +22,7 @@ std::vector<NamedRule> all_rules();
 
 bool takes_flat(const spanstep::Rule& rule);
 
-/// Whether its weight decay is always L2.
+/// Whether its weight decay is always part of the gradient, or of the direction.
 bool has_coupled_decay(const spanstep::Rule& rule);
 
 /// Sizes at which the rule takes each of its paths: one task, many, and several phases.

@@ -78,7 +78,9 @@ class AdafactorDefinition final : public RuleDefinition {
             StateSpec{"col_var", StateSpec::Axes::columns, kPrecise, 1, true}};
   }
 
-  RuleNeeds needs(const Rule& /*options*/) const override { return {RuleNeeds::Whole::parameter}; }
+  RuleNeeds needs(const Rule& /*options*/) const override {
+    return {.whole = RuleNeeds::Whole::parameter, .takes_doubles = true};
+  }
 
   RuleScratch scratch(const Rule& /*options*/, const Sides& sides) const override {
     const auto bytes = [&](const Extents& extent) {
@@ -99,14 +101,16 @@ class AdafactorDefinition final : public RuleDefinition {
   void begin(int stage, const BoundParam& param, const StepContext& /*context*/) const override {
     const auto& rule = std::get<Adafactor>(*param.rule);
     const AdafactorCarry carry = carry_of(param);
-    // A square below 2^-126 is flushed to zero, and the floor must then stand in for its root.
-    const double eps1 =
-        std::max(rule.eps1.value_or(std::numeric_limits<float>::epsilon()), 0x1p-63);
+    // A subnormal square is flushed to zero, and the floor must then stand in for its root.
+    const bool in_double = param.moment_type == DType::f64;
+    const double eps1 = in_double ? std::max(rule.eps1.value_or(0x1p-52), 0x1p-511)
+                                  : std::max(rule.eps1.value_or(0x1p-23), 0x1p-63);
     if (stage == 0) {
       *carry.shared = {nullptr, nullptr, 1 / eps1, 1};
       std::fill_n(carry.task_sums, param.tasks.boxes.count(), kernels::AdafactorSums());
     } else if (stage_of(param, stage) == Stage::directions) {
-      update_factors<float>(param, carry, beta_at(rule, param.step), eps1);
+      (in_double ? update_factors<double> : update_factors<float>)(param, carry,
+                                                                   beta_at(rule, param.step), eps1);
     } else {
       kernels::AdafactorSums all;
       for (const auto& own : std::span(carry.task_sums, param.tasks.boxes.count())) {

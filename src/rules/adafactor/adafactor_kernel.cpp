@@ -2,7 +2,7 @@
 
 #include "rules/adafactor/adafactor_kernel.h"
 
-#include "simd/cursor.h"
+#include "simd/double_cursor.h"
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA {
 namespace {
@@ -18,8 +18,9 @@ SPANSTEP_INLINE void walk_factored(const Block& block, const AdafactorFactors f,
   const Types types = types_of(block);
   Line line(block, 0);
   for (std::int64_t number = 0; number < block.lines; ++number, line.advance(1)) {
-    const Scalar own = static_cast<const float*>(f.of_lines)[number];
-    walk(types, line, 0, block.length, [&](const auto& at) SPANSTEP_LAMBDA {
+    const Scalar own = types == Types::doubles ? static_cast<const double*>(f.of_lines)[number]
+                                               : static_cast<const float*>(f.of_lines)[number];
+    walk_elements(types, line, block.length, [&](const auto& at) SPANSTEP_LAMBDA {
       const auto factor = hn::Mul(at.splat(own), at.read(f.of_positions, at.precise_type()));
       body(at, at.live(hn::Mul(at.gradient(), hn::Min(factor, at.splat(f.limit)))));
     });
@@ -32,12 +33,12 @@ void sum_gradients(const Block& block, double* lines, double* positions, Adafact
   Line line(block, 0);
   for (std::int64_t number = 0; number < block.lines; ++number, line.advance(1)) {
     Wide along;
-    walk(types, line, 0, block.length, [&](const auto& at) SPANSTEP_LAMBDA {
+    walk_elements(types, line, block.length, [&](const auto& at) SPANSTEP_LAMBDA {
       at.expect_more(0);
       const Wide g(at.gradient());
       along.add_square(g);
       weights.add_square(Wide(at.weights()));
-      for (int part = 0; part < Wide::kParts; ++part) {
+      for (int part = 0; part < (at.precise_type() == DType::f64 ? 1 : Wide::kParts); ++part) {
         double* across = positions + at.index + part * Wide::kPartLanes;
         hn::StoreU(hn::MulAdd(g.parts[part], g.parts[part], hn::LoadU(kD, across)), kD, across);
       }
@@ -56,7 +57,7 @@ void sum_directions(const Block& block, const AdafactorFactors& factors, Adafact
     const auto s = block.scalars->own<AdafactorScalars>();
     const Scalar limit = factors.limit;
     Wide weights;
-    walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
+    walk_elements(block, [&](const auto& at) SPANSTEP_LAMBDA {
       const auto g = at.gradient();
       directions.add_square(
           Wide(by_variance(at, g, at.advance(0, hn::Mul(g, g), s.variance), limit)));
@@ -75,7 +76,7 @@ void apply_directions(const Block& block, const AdafactorFactors& factors) {
       at.apply(hn::Mul(u, at.splat(f.gain)));
     });
   }
-  walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
+  walk_elements(block, [&](const auto& at) SPANSTEP_LAMBDA {
     at.apply(hn::Mul(by_variance(at, at.gradient(), at.moment(0), f.limit), at.splat(f.gain)));
   });
 }

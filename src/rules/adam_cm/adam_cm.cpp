@@ -6,7 +6,7 @@
 namespace spanstep::internal {
 namespace {
 
-class AdamCMDefinition final : public BufferRule<AdamCM> {
+class AdamCMDefinition final : public BufferRule<AdamCM, false> {
   const char* name(const Rule& /*options*/) const override { return "adam_cm"; }
 
   Fields fields(Rule& options) const override {

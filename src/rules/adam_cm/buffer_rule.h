@@ -14,7 +14,7 @@ inline constexpr Range kBufferCapacity = between(1, 4096);
 
 /// Adam with a buffer of past moments, which are kept by the norms of the gradients that they came
 /// with. The priorities are the last state tensor.
-template <class Options>
+template <class Options, bool kTakesDoubles>
 class BufferRule : public ElementRule {
  protected:
   ~BufferRule() = default;
@@ -29,13 +29,14 @@ class BufferRule : public ElementRule {
   }
 
   static StateSpec priorities(const Rule& options) {
-    return {"buffer_priority", StateSpec::Axes::fixed, StateSpec::Storage::precise,
-            capacity(options)};
+    return {"buffer_priority", StateSpec::Axes::fixed, StateSpec::Storage::f32, capacity(options)};
   }
 
  private:
   RuleNeeds needs(const Rule& /*options*/) const final {
-    return {.whole = RuleNeeds::Whole::parameter, .gradient_norm = true};
+    return {.whole = RuleNeeds::Whole::parameter,
+            .gradient_norm = true,
+            .takes_doubles = kTakesDoubles};
   }
 
   double cost(const Rule& options, const Extents& /*whole*/) const final {

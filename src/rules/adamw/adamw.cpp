@@ -17,18 +17,34 @@ class AdamWDefinition final : public ElementRule {
     static constexpr std::array kDecayModes = {"lr", "step_size", "coupled"};
     return adam_fields(rule).append({{"eps_mode", Choice(&rule.eps_mode, kEpsModes)},
                                      {"decay_mode", Choice(&rule.decay_mode, kDecayModes)},
-                                     {"bias_correction", &rule.bias_correction}});
+                                     {"bias_correction", &rule.bias_correction},
+                                     {"amsgrad", &rule.amsgrad},
+                                     {"nesterov", &rule.nesterov}});
   }
 
-  StateSpecs state(const Rule& /*options*/, int /*rank*/) const override {
-    return {kFirstMoment, kSecondMoment};
+  void check(const Rule& options) const override {
+    const auto& rule = std::get<AdamW>(options);
+    if (rule.nesterov && rule.beta1 == 0)
+      fail("adamw: nesterov is true, so beta1 must be above 0, but is 0");
+  }
+
+  StateSpecs state(const Rule& options, int /*rank*/) const override {
+    return {kFirstMoment, kSecondMoment,
+            StateSpec{.name = std::get<AdamW>(options).amsgrad ? "max_exp_avg_sq" : "",
+                      .is_square = true}};
   }
 
   void set_scalars(const Rule& options, const StepNumber& step,
                    kernels::StepScalars& scalars) const override {
     const auto& rule = std::get<AdamW>(options);
     const AdamStep adam(rule, step);
-    scalars.set(adam.descent, adam.scalars);
+    // The step size has this step's bias correction, and the moment needs the next one's.
+    const double power =
+        rule.bias_correction ? std::pow(rule.beta1, static_cast<double>(step.t)) : 0;
+    const kernels::Average ahead = {rule.beta1 * (1 - power) / (1 - power * rule.beta1),
+                                    1 - rule.beta1};
+    scalars.set(adam.descent,
+                kernels::AdamWScalars{adam.scalars, ahead, rule.nesterov, rule.amsgrad});
   }
 
   kernels::BlockKernel* kernel(Isa isa) const override { return kernels::adamw_kernel(isa); }

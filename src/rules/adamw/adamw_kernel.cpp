@@ -1,18 +1,23 @@
 #include "rules/adamw/adamw_kernel.h"
 
-#include "simd/cursor.h"
+#include "simd/double_cursor.h"
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA {
 
 /// m <- ema(m, g), v <- ema(v, g^2), u = m / (sqrt(v) + eps). Moves 28 bytes a value.
 void adamw_kernel(const Block& block) {
-  const auto s = block.scalars->own<AdamScalars>();
-  walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
+  const auto s = block.scalars->own<AdamWScalars>();
+  walk_elements(block, [&](const auto& at) SPANSTEP_LAMBDA {
     at.expect_more(2);
     const auto w = at.weights();
     const auto g = hn::MulAdd(w, at.splat(s.coupled_decay), at.gradient());
-    const auto m = at.advance(0, g, s.first);
-    const auto v = at.advance(1, hn::Mul(g, g), s.second);
+    auto m = at.advance(0, g, s.first);
+    auto v = at.advance(1, hn::Mul(g, g), s.second);
+    if (s.nesterov) m = at.average(m, g, s.ahead);
+    if (s.amsgrad) {
+      v = hn::Max(v, at.moment(2));
+      at.set_moment(2, v);
+    }
     at.apply(over_root(at, m, v, s.eps), w);
   });
 }

@@ -12,6 +12,12 @@ struct AdamScalars {
   Scalar coupled_decay;
 };
 
+struct AdamWScalars : AdamScalars {
+  Average ahead;  ///< Of the first moment and the gradient, with `nesterov`.
+  bool nesterov;
+  bool amsgrad;
+};
+
 SPANSTEP_KERNEL(BlockKernel, adamw_kernel)
 
 }  // namespace spanstep::internal::kernels

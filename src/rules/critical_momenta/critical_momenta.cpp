@@ -5,7 +5,7 @@
 namespace spanstep::internal {
 namespace {
 
-class CriticalMomentaDefinition final : public BufferRule<CriticalMomenta> {
+class CriticalMomentaDefinition final : public BufferRule<CriticalMomenta, true> {
   const char* name(const Rule& /*options*/) const override { return "critical_momenta"; }
 
   Fields fields(Rule& options) const override {

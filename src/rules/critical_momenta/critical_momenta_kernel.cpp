@@ -1,7 +1,7 @@
 #include "rules/critical_momenta/critical_momenta_kernel.h"
 
 #include "rules/adam_cm/slot_plan.h"
-#include "simd/cursor.h"
+#include "simd/double_cursor.h"
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA {
 
@@ -12,7 +12,7 @@ void critical_momenta_kernel(const Block& block) {
   const SlotPlan plan = *static_cast<const SlotPlan*>(block.carry);
   const std::int64_t pitch = plan.pitch * size_of(block.moment_type);
   const Scalar share = 1 / static_cast<double>(most<std::int64_t>(plan.filled_before, 1));
-  walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
+  walk_elements(block, [&](const auto& at) SPANSTEP_LAMBDA {
     const DType dtype = at.moment_type();
     char* slots = at.state(2, dtype);
     auto sum = at.splat(0);
@@ -23,7 +23,7 @@ void critical_momenta_kernel(const Block& block) {
     const auto m = at.advance(0, at.gradient(), s.first);
     const auto a = hn::MulAdd(sum, at.splat(share), m);
     // `a` can be twice the largest gradient that the guard lets through.
-    const auto v = at.advance(1, hn::Min(hn::Mul(a, a), at.splat(3e38)), s.second);
+    const auto v = at.advance(1, hn::Min(hn::Mul(a, a), at.splat(kLargestSquare)), s.second);
     if (plan.written >= 0) at.write(slots + plan.written * pitch, dtype, m);
     at.apply(over_root(at, a, v, s.eps));
   });

@@ -54,6 +54,8 @@ class CustomDefinition final : public ElementRule {
     return parts_of(options);
   }
 
+  RuleNeeds needs(const Rule& /*options*/) const override { return {.takes_doubles = false}; }
+
   void check(const Rule& options) const override {
     if (!parts_of(options) || !parts_of(options)->function) {
       fail(name(options),

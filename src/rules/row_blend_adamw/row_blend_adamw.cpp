@@ -26,7 +26,6 @@ class RowBlendAdamWDefinition final : public RowRule {
                    kernels::StepScalars& scalars) const override {
     const auto& rule = std::get<RowBlendAdamW>(options);
     const auto t = static_cast<double>(step.t);
-    const auto warmup = static_cast<double>(std::max<std::int64_t>(1, rule.row_blend_warmup_steps));
     const double eps = std::max(rule.eps * std::sqrt(1 - std::pow(rule.beta2, t)), 0x1p-126);
     // A double has 29 more bits of fraction, and an exponent that is biased by 896 more.
     const std::int64_t bits = (std::bit_cast<std::int64_t>(std::min(eps * eps, 0x1p127)) >> 29) -
@@ -34,7 +33,8 @@ class RowBlendAdamWDefinition final : public RowRule {
     const AdamStep adam(adamw_part(rule), step);
     scalars.set(adam.descent,
                 kernels::RowBlendScalars{
-                    adam.scalars, static_cast<float>(rule.row_blend * std::min(1.0, t / warmup)),
+                    adam.scalars,
+                    static_cast<float>(rule.row_blend * step.warmed(rule.row_blend_warmup_steps)),
                     static_cast<std::int32_t>(bits)});
   }
 

@@ -31,7 +31,9 @@ class SgdDefinition final : public ElementRule {
   }
 
   // PyTorch stores no count with its buffer, which shows that the first step is over.
-  RuleNeeds needs(const Rule& /*options*/) const override { return {.assumed_steps = 1}; }
+  RuleNeeds needs(const Rule& /*options*/) const override {
+    return {.takes_doubles = true, .assumed_steps = 1};
+  }
 
   void set_scalars(const Rule& options, const StepNumber& step,
                    kernels::StepScalars& scalars) const override {

@@ -1,6 +1,6 @@
 #include "rules/sgd/sgd_kernel.h"
 
-#include "simd/cursor.h"
+#include "simd/double_cursor.h"
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA {
 
@@ -8,7 +8,7 @@ namespace spanstep::internal::kernels::SPANSTEP_ISA {
 /// with no momentum.
 void sgd_kernel(const Block& block) {
   const auto s = block.scalars->own<SgdScalars>();
-  walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
+  walk_elements(block, [&](const auto& at) SPANSTEP_LAMBDA {
     at.expect_more(s.has_momentum ? 1 : 0);
     const auto w = at.weights();
     const auto g = hn::MulAdd(w, at.splat(s.coupled_decay), at.gradient());

@@ -1,0 +1,67 @@
+#include "checkpoint/state_stream.h"
+
+namespace spanstep::internal::checkpoint {
+
+Folding stored_axes(const ParamInfo& param, const StateSpec& spec) {
+  if (spec.name.empty()) return param.folding;
+  if (param.folding.is_declared()) {
+    switch (spec.axes) {
+      case StateSpec::Axes::weights:
+        return param.folding;
+      case StateSpec::Axes::slots:
+        return param.folding.repeated(spec.count);
+      case StateSpec::Axes::rows:
+        return param.folding.collapsed(2);
+      case StateSpec::Axes::columns:
+        return param.folding.collapsed(1);
+      case StateSpec::Axes::flat_rows:
+      case StateSpec::Axes::fixed:
+        break;
+    }
+  }
+  return Folding(param.state[spec.name]);
+}
+
+std::optional<StateStream::Part> StateStream::part_of(std::size_t param, const StateSpec& spec,
+                                                      std::size_t number) const {
+  if (spec.name.empty()) {
+    return number == 0 ? std::optional(Part{catalog_.param(param).binding.weights}) : std::nullopt;
+  }
+  const std::optional<StatePart> part = catalog_.state_part(param, number);
+  if (!part) return {};
+  return Part{part->state[spec.name], part->first, part->owner, part->is_here};
+}
+
+void StateStream::copy_permuted(const Part& part, const Folding& folding, std::int64_t begin,
+                                std::int64_t end, DType stored, Direction direction) const {
+  std::span<const Folding::Axis> axes = folding.axes();
+  while (axes.back().side == 1) axes = axes.first(axes.size() - 1);
+  const Folding::Axis inner = axes.back();
+  const Extents sides = extent_of(part.view);
+  const Grid grid = grid_of(part.view);
+
+  // A run along the innermost stored axis is a strided run along one folded axis.
+  for (std::int64_t index = begin, length = 0; index < end; index += length) {
+    length = std::min(inner.side - index % inner.side, end - index);
+    Extents at = {-part.first[0], -part.first[1], -part.first[2]};
+    std::int64_t rest = index;
+    for (auto axis = axes.rbegin(); axis != axes.rend(); rest /= (axis++)->side) {
+      at[axis->into] += rest % axis->side * axis->step;
+    }
+    const std::int64_t skipped = divide_up(std::max<std::int64_t>(-at[inner.into], 0), inner.step);
+    at[inner.into] += skipped * inner.step;
+    if (skipped >= length || !std::ranges::equal(at, sides, [](std::int64_t i, std::int64_t side) {
+          return i >= 0 && i < side;
+        }))
+      continue;
+    kernels::Lines from = {grid.address(at), grid.dtype, 0, grid.strides[inner.into] * inner.step};
+    kernels::Lines to = {&buffer()[(index - begin + skipped) * size_of(stored)], stored};
+    if (direction == Direction::to_view) std::swap(from, to);
+    kernels::memory_kernels(catalog_.isa())
+        .copy(
+            from, to, 1,
+            std::min(length - skipped, divide_up(sides[inner.into] - at[inner.into], inner.step)));
+  }
+}
+
+}  // namespace spanstep::internal::checkpoint

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "simd/block.h"
+
+namespace spanstep::internal::kernels {
+
+struct RmsPropScalars {
+  Average mean;
+  Average momentum;
+  Scalar eps;
+  Scalar coupled_decay;
+  bool is_centered;
+  bool has_momentum;
+};
+
+SPANSTEP_KERNEL(BlockKernel, rmsprop_kernel)
+
+}  // namespace spanstep::internal::kernels

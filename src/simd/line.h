@@ -1,0 +1,103 @@
+// One line of a block, as the cursors hold it.
+#pragma once
+
+#include "simd/block.h"
+#include "simd/convert.h"
+
+namespace spanstep::internal::kernels::SPANSTEP_ISA {
+
+/// Loops are compiled for float32 throughout, for bf16 gradients and state with float32 weights,
+/// for any types, and by some rules for float64 throughout.
+enum class Types { plain, lean, mixed, doubles };
+
+SPANSTEP_INLINE Types types_of(const Block& block) {
+  if (block.moment_type == DType::f64) return Types::doubles;
+  if (block.weights.dtype != DType::f32 || block.target.dtype != DType::f32 ||
+      block.gradient.dtype != block.moment_type || block.changes != nullptr ||
+      block.average != nullptr) {
+    return Types::mixed;
+  }
+  return block.moment_type == DType::f32 ? Types::plain : Types::lean;
+}
+
+/// One operand's place in a line.
+struct Run {
+  SPANSTEP_INLINE Run(const Lines& lines, std::int64_t line)
+      : pitch(lines.stride * size_of(lines.dtype)),
+        start(static_cast<char*>(lines.data) + line * pitch),
+        dtype(lines.dtype) {}
+
+  std::int64_t pitch;  ///< Bytes from line to line.
+  char* start;
+  DType dtype;
+};
+
+/// One line of a block. A local object, so that stores cannot alias it and it stays in registers.
+struct Line {
+  SPANSTEP_INLINE Line(const Block& block, std::int64_t line)
+      : gradient(block.gradient, line),
+        weights(block.weights, line),
+        target(block.target, line),
+        work(block.work, line),
+        state{block.state[0], block.state[1], block.state[2],
+              block.state[3], block.state[4], block.state[5]},
+        master(block.master),
+        average(block.average),
+        state_stride(block.state_stride),
+        state_start(line * state_stride),
+        moment_type(block.moment_type),
+        changes(block.changes),
+        grad_scale(block.scalars->grad_scale),
+        descent(block.scalars->descent),
+        average_rate(block.scalars->average_rate),
+        weight_share(block.writes_change ? 0.0 : 1.0),
+        noise_step(block.noise.step * kGolden),
+        noise_stride(block.noise.stride * kGolden),
+        noise_start(block.noise.index * kGolden + static_cast<std::uint32_t>(line) * noise_stride +
+                    block.noise.key) {}
+
+  SPANSTEP_INLINE void advance(std::int64_t lines) {
+    gradient.start += lines * gradient.pitch;
+    weights.start += lines * weights.pitch;
+    target.start += lines * target.pitch;
+    work.start += lines * work.pitch;
+    state_start += lines * state_stride;
+    noise_start += static_cast<std::uint32_t>(lines) * noise_stride;
+  }
+
+  static constexpr std::uint32_t kGolden = 0x9E3779B9;
+
+  Run gradient;
+  Run weights;
+  Run target;
+  Run work;
+  void* state[kMaxState];
+  void* master;
+  void* average;
+  std::int64_t state_stride;
+  std::int64_t state_start;  ///< Elements from each state tensor's pointer to this line.
+  DType moment_type;
+  ChangeSums* changes;
+  Scalar grad_scale;
+  Descent descent;
+  Scalar average_rate;
+  Scalar weight_share;  ///< 0 if the change is what is written.
+  std::uint32_t noise_step;
+  std::uint32_t noise_stride;
+  std::uint32_t noise_start;
+};
+
+SPANSTEP_INLINE void add_squares(const Wide& change, const Wide& weights, ChangeSums& sums) {
+  const auto total = [](const Wide& x) SPANSTEP_LAMBDA {
+    Wide squares;
+    squares.add_square(x);
+    return squares.total();
+  };
+  sums.change += total(change);
+  sums.weights += total(weights);
+}
+
+/// The CPU's own prefetcher starts anew on every page of every stream.
+constexpr std::int64_t kBytesAhead = 512;
+
+}  // namespace spanstep::internal::kernels::SPANSTEP_ISA

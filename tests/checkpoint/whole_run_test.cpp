@@ -1,0 +1,149 @@
+// Weights and metadata beside the state, and parameters that have no state yet.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <csignal>
+#include <fstream>
+
+#include "support/c_api.h"
+#include "support/checkpoints.h"
+#include "support/scratch_folder.h"
+
+namespace test {
+namespace {
+
+using namespace spanstep;
+
+TEST_CASE("a run that is killed resumes from its one file with the unbroken bits") {
+  const ScratchFolder folder;
+  const std::filesystem::path path = folder.path / "run";
+  for (const auto& [name, rule] : all_rules()) {
+    INFO(name);
+    const Trial trial = {
+        .rule = rule, .shape = {2, 20, 33}, .weight_type = DType::bf16, .steps = 7};
+    const pid_t child = fork();
+    if (child == 0) {
+      Rig doomed(trial);
+      doomed.advance(0, 3);
+      doomed.optimizer.save(path, {.weights = true, .metadata = {{"next", "3"}}});
+      doomed.advance(3, 5);
+      raise(SIGKILL);
+    }
+    REQUIRE(waitpid(child, nullptr, 0) == child);
+    Rig rig(trial);
+    write(rig.weights.view, {});
+    rig.advance(std::stoi(rig.optimizer.load(path, {.weights = true}).metadata.at("next")),
+                trial.steps);
+    CHECK(same_bits(rig.weights.values(), trial.run()));
+  }
+}
+
+TEST_CASE("weights load only if asked, and their absence or a clash of names is an error") {
+  Rig source({AdamW{}, {3}});
+  source.advance(0, 1);
+  Rig target(source.trial);
+  check_error([&] { target.optimizer.load(saved(source.optimizer), {.weights = true}); },
+              {"\"w\" has no weights"}, ErrorCode::mismatch);
+  target.optimizer.load(saved(source.optimizer, {.weights = true}));
+  CHECK(same_bits(target.weights.values(), target.trial.start()));
+  CHECK(same_bits(state_of(target.optimizer), state_of(source.optimizer)));
+
+  Values other(2);
+  source.optimizer.add(source.group, "w.exp_avg", other);
+  check_error([&] { saved(source.optimizer, {.weights = true}); }, {"\"w.exp_avg\"", "rename"});
+  CHECK(source.optimizer.load(saved(source.optimizer)).loaded == 2);
+  check_error(
+      [&] {
+        saved(target.optimizer, {.metadata = {{"spanstep.version", "9"}}});
+      },
+      {"spanstep.version"});
+  check_error(
+      [&] {
+        saved(target.optimizer, {.metadata = {{"cursor", "\xFF"}}});
+      },
+      {"cursor", "UTF-8"});
+
+  const Values model = {1, 2, 3};
+  target.optimizer.load(
+      safetensors_file(R"({"w": {"dtype": "F32", "shape": [3], "data_offsets": [0, 12]}})",
+                       std::as_bytes(std::span(model))),
+      {.weights = true});
+  CHECK(target.snapshot() == Values{1, 2, 3, 0, 0, 0, 0, 0, 0, 0});
+}
+
+TEST_CASE("metadata stays text, and an empty optimizer can read it") {
+  const ScratchFolder folder;
+  const std::string path = folder.path / "run";
+  const auto optimizer = create_optimizer();
+  refused(
+      spanstep_optimizer_save_with(optimizer.get(), path.c_str(), R"({"metadata": {"epoch": 3}})"),
+      "must be a string");
+  const std::string metadata = R"({"":"","a\"}":"[\n\\"})";
+  ok(spanstep_optimizer_save_with(optimizer.get(), path.c_str(),
+                                  (R"({"weights": true, "metadata": )" + metadata + "}").c_str()));
+  ok(spanstep_optimizer_load_with(optimizer.get(), path.c_str(), R"({"weights": true})"));
+  const char* report = nullptr;
+  ok(spanstep_optimizer_load_report(optimizer.get(), &report));
+  CHECK(std::string_view(report).ends_with(metadata + "}"));
+  CHECK(Optimizer()
+            .load(SPANSTEP_TEST_DATA "/checkpoint_v2.safetensors", {.partial = true})
+            .metadata == Metadata{{"epoch", "3"}});
+}
+
+TEST_CASE("the stored checkpoint of version 2 loads whole") {
+  // It was saved after these same steps.
+  Network expected = version_2_network();
+  for (int step = 0; step < 3; ++step) expected.optimizer.step();
+  if (const char* path = std::getenv("SAVE_V2"))
+  Network network = version_2_network();
+  CHECK(network.optimizer.load(SPANSTEP_TEST_DATA "/checkpoint_v2.safetensors", {.weights = true})
+            .loaded == 4);
+  for (std::int64_t id = 0; id < 4; ++id) {
+    CHECK(network.optimizer.step_count(ParamId(id)) == (id == 2 ? 0 : 3));
+    CHECK(relative_error(network.tensors[2 * id].values(), expected.tensors[2 * id].values(), {}) <
+          1e-5);
+    for (const auto& [label, view] : network.optimizer.state(ParamId(id)).tensors()) {
+      CHECK(relative_error(read(view), read(expected.optimizer.state(ParamId(id))[label]), {}) <
+            (view.dtype == DType::bf16 ? 1e-2 : 1e-5));
+    }
+  }
+}
+
+std::int64_t resident_bytes() {
+  std::int64_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  return pages * sysconf(_SC_PAGESIZE);
+}
+
+TEST_CASE("a parameter that has never stepped has no resident state and none in a checkpoint") {
+  constexpr std::int64_t kCount = 25'000'000;
+  Rig rig({AdamW{}, {40}});
+  const std::int64_t before = resident_bytes();
+  const ParamId frozen =
+      rig.optimizer.add_array(rig.group, "frozen", {static_cast<float*>(nullptr), {kCount}});
+  rig.advance(0, 2);
+  const Bytes file = saved(rig.optimizer);
+  CHECK(file.size() < 2000);
+  CHECK(rig.optimizer.load(file).loaded == 2);
+  CHECK(resident_bytes() - before < kCount * 8 / 5);  // A sanitizer's shadow takes an eighth.
+  CHECK(rig.optimizer.step_count(frozen) == 0);
+}
+
+TEST_CASE("state starts from zeros whenever it is first used, and returns to them on a load") {
+  const Trial trial = {AdamW{}, {300}};
+  const Bytes fresh = saved(Rig(trial).optimizer);
+  for (int round = 0; round < 3; ++round) {  // Later rounds get memory that has been used.
+    Rig rig(trial);
+    CHECK(!rig.step(Values(300, NAN)).applied);
+    CHECK(bool(saved(rig.optimizer) == fresh));
+    rig.advance(0, 2);
+    rig.optimizer.load(fresh);
+    write(rig.weights.view, trial.start());
+    rig.advance(0, trial.steps);
+    CHECK(same_bits(rig.weights.values(), trial.run()));
+  }
+}
+
+}  // namespace
+}  // namespace test
