@@ -6,7 +6,8 @@ if(SPANSTEP_DEMO)
   # The model is not what is measured, so it may use this very CPU. The library stays portable.
   include(CheckCXXCompilerFlag)
   check_cxx_compiler_flag(-march=native SPANSTEP_HAS_NATIVE)
-  add_library(spanstep_demo_model STATIC demo/corpus.cpp demo/model.cpp demo/training.cpp)
+  add_library(spanstep_demo_model STATIC demo/contenders.cpp demo/corpus.cpp demo/model.cpp
+              demo/training.cpp)
   spanstep_own_target(spanstep_demo_model)
   target_include_directories(spanstep_demo_model SYSTEM PUBLIC ${SPANSTEP_EIGEN_DIR})
   target_compile_definitions(spanstep_demo_model PUBLIC EIGEN_DONT_PARALLELIZE EIGEN_NO_DEBUG

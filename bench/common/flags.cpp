@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <cstdio>
 #include <stdexcept>
 
@@ -13,8 +14,12 @@ void assign(const Flag& flag, const std::string& value) {
     **text = value;
     return;
   }
-  std::int64_t number = 0;
   const char* end = value.data() + value.size();
+  if (double* const* real = std::get_if<double*>(&flag.target)) {
+    if (std::from_chars(value.data(), end, **real).ptr == end && **real > 0 && std::isfinite(**real)) return;
+    throw std::runtime_error(flag.name + " is \"" + value + "\", but must be a positive number");
+  }
+  std::int64_t number = 0;
   const auto [stop, error] = std::from_chars(value.data(), end, number);
   if (error != std::errc() || stop != end || number < flag.least || number > flag.most) {
     throw std::runtime_error(flag.name + " is \"" + value + "\", but must be a whole number from " +
@@ -27,9 +32,9 @@ void print_help(const std::vector<Flag>& flags, const std::string& usage) {
   std::printf("%s\n\n", usage.c_str());
   for (const Flag& flag : flags) {
     std::int64_t* const* number = std::get_if<std::int64_t*>(&flag.target);
-    const std::string preset =
-        number != nullptr ? std::to_string(**number) : *std::get<std::string*>(flag.target);
-    std::printf("  %-16s %s%s\n", (flag.name + (number != nullptr ? " N" : " PATH")).c_str(),
+    std::string* const* text = std::get_if<std::string*>(&flag.target);
+    const std::string preset = number != nullptr ? std::to_string(**number) : (text != nullptr ? **text : "");
+    std::printf("  %-16s %s%s\n", (flag.name + ' ' + (text != nullptr ? flag.kind : "N")).c_str(),
                 flag.help.c_str(), preset.empty() ? "" : (" (" + preset + ")").c_str());
   }
 }

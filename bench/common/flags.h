@@ -11,10 +11,11 @@ namespace bench {
 
 struct Flag {
   std::string name;
-  std::variant<std::string*, std::int64_t*> target;
+  std::variant<std::string*, std::int64_t*, double*> target;  ///< A double must be positive.
   std::string help;
   std::int64_t least = 0;
   std::int64_t most = 1 << 30;
+  std::string kind = "PATH";  ///< What the help calls a value that is text.
 };
 
 /// Assigns the flags' targets, and throws for an unknown flag or a bad value. After --help it has

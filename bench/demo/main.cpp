@@ -1,17 +1,18 @@
-// Trains one small transformer with AdamW and with each recipe, then quantizes its keys and values.
+// Trains one small transformer with several rules, then quantizes its keys and values.
 #include <cstdio>
-#include <optional>
+#include <sstream>
 
 #include "common/chart.h"
 #include "common/files.h"
 #include "demo/compression.h"
+#include "demo/contenders.h"
 #include "demo/training.h"
 
 namespace demo {
 namespace {
 
 constexpr const char* kUsage =
-    R"(bench/run [FLAGS]          trains a byte-level transformer with AdamW and with each recipe,
+    R"(bench/run [FLAGS]          trains a byte-level transformer with several rules,
                            then quantizes its keys and values
 bench/run study [FLAGS]    sweeps learning rates to find which rule trains best
 bench/run mpi [FLAGS]      trains on several ranks, with the optimizer sharded among them
@@ -19,26 +20,24 @@ bench/run micro [FILTER]   times every kernel against this machine's limits
 bench/run peers [FLAGS]    times the optimizers beside PyTorch's and ggml's
 bench/run kv [FLAGS]       measures the KV cache on real language models)";
 
-struct Contender {
-  std::string name;
-  spanstep::RecipeRules rules;
-};
-
-/// The rates suit the default model; the recipes' own defaults are for much larger ones.
-std::vector<Contender> contenders() {
-  namespace recipes = spanstep::recipes;
-  const spanstep::AdamW adamw = {.lr = 6e-3, .beta2 = 0.95};
-  std::vector<Contender> list = {{"AdamW", {adamw, adamw}}};
-  for (const spanstep::Recipe& recipe : std::vector<spanstep::Recipe>{
-           recipes::OfficialMuonWithAuxAdam{.lr_muon = 0.02, .lr_adam = 6e-3, .weight_decay = 0},
-           recipes::HybridMuonAdamW{.lr = 0.01},
-           recipes::RMNPGrouped{.lr_rmnp = 6e-3, .lr_adam = 6e-3},
-           recipes::AdaptiveRowTAdamW{
-               .lr = 6e-3, .betas = {0.9, 0.95}, .row_blend_warmup_steps = 40},
-           recipes::AdamCM{.lr = 2e-4, .betas = {0.9, 0.95}}}) {
-    list.push_back({spanstep::name_of(recipe), spanstep::rules_of(recipe)});
+/// `names` is "all", a list with commas, or empty for the few that matter.
+std::vector<Contender> choose(const std::string& names, double rate) {
+  const std::vector<Contender> all = contenders();
+  std::vector<Contender> chosen;
+  std::string known;
+  for (const Contender& contender : all) {
+    if (names == "all" || (names.empty() && contender.kind == Contender::Kind::headline)) chosen.push_back(contender);
+    known += contender.name + ", ";
   }
-  return list;
+  std::istringstream list(names == "all" ? "" : names);
+  for (std::string name; std::getline(list >> std::ws, name, ',');) {
+    const auto found = std::ranges::find(all, name, &Contender::name);
+    if (found == all.end()) throw std::runtime_error(name.insert(0, "--rule has \"").append("\", but must be one of ").append(known).append("or all"));
+    chosen.push_back(*found);
+  }
+  if (chosen.empty() || (rate > 0 && chosen.size() > 1)) throw std::runtime_error(rate > 0 ? "--lr needs one rule: name it with --rule" : "--rule names no rule");
+  if (rate > 0) chosen[0].rate() = rate;
+  return chosen;
 }
 
 void compare(std::span<char*> arguments) {
@@ -46,7 +45,13 @@ void compare(std::span<char*> arguments) {
   std::string plot = SPANSTEP_SOURCE_DIR "/build/loss.svg";
   std::vector<bench::Flag> flags = settings.flags();
   flags.push_back({"--plot", &plot, "where the loss curves go"});
+  std::string names;
+  double rate = 0;
+  flags.push_back({.name = "--rule", .target = &names, .help = "rules to train, such as adamw,lion; or all", .kind = "NAMES"});
+  flags.push_back({"--lr", &rate, "the learning rate of a single --rule"});
   if (!bench::parse_flags(arguments, flags, kUsage)) return;
+  std::vector<Contender> list = choose(names, rate);
+  Contender partner = contenders().front();
   const Corpus corpus(settings.text, settings.shape.context);
   const Model start(settings.shape, settings.seed, static_cast<int>(settings.threads));
   bench::check_can_write(plot);
@@ -56,13 +61,12 @@ void compare(std::span<char*> arguments) {
               corpus.size(), corpus.name().c_str());
   std::fflush(stdout);
 
-  const std::vector<Contender> list = contenders();
   std::vector<Run> runs;
   Model best = start;
   std::size_t winner = 0;
   for (const Contender& contender : list) {
     Model model = start;
-    runs.push_back(train(model, corpus, contender.rules, settings, contender.name));
+    runs.push_back(train(model, corpus, contender.rules(partner.rule), settings, contender.name));
     if (runs.size() == 1 || runs.back().curve.back().loss < runs[winner].curve.back().loss) {
       winner = runs.size() - 1;
       best = model;
@@ -71,10 +75,10 @@ void compare(std::span<char*> arguments) {
 
   const Batch validation = corpus.validation(kValidationWindows);
   bench::Panel panel = {"step", "validation loss (nats per byte)", {}};
-  std::printf("\n%-24s %-16s %15s  %17s\n", "optimizer", "matrix rule", "validation loss",
+  std::printf("\n%-24s %8s %15s  %17s\n", "rule", "rate", "validation loss",
               "optimizer ms/step");
   for (std::size_t i = 0; i < list.size(); ++i) {
-    std::printf("%-24s %-16s %15.4f  %17.3f", list[i].name.c_str(), name_of(list[i].rules.matrix),
+    std::printf("%-24s %8g %15.4f  %17.3f", list[i].name.c_str(), list[i].rate(),
                 runs[i].curve.back().loss, 1e3 * runs[i].optimizer_seconds);
     std::printf(runs[i].skipped_steps > 0 ? "  (the guard skipped steps)\n" : "\n");
     bench::Series& series = panel.series.emplace_back(bench::Series{list[i].name, {}});
@@ -82,8 +86,9 @@ void compare(std::span<char*> arguments) {
       series.points.push_back({static_cast<double>(sample.step), sample.loss});
     }
   }
-  std::printf("%-41s %15.4f\n", "byte frequencies alone", corpus.frequency_loss(validation));
+  std::printf("%-33s %15.4f\n", "byte frequencies alone", corpus.frequency_loss(validation));
   bench::write_file(plot, bench::line_chart(corpus.name(), {panel}));
+  std::printf("Rules for matrices leave the embeddings, gains and head to adamw at %g.\n", partner.rate());
   std::printf("Losses are in nats per byte. The curves are in %s\n", plot.c_str());
 
   std::printf("\nKeys and values of the %s model, with a codebook per head and window:\n",

@@ -4,6 +4,7 @@
 
 #include "common/chart.h"
 #include "common/files.h"
+#include "demo/contenders.h"
 #include "demo/journal.h"
 
 namespace demo {
@@ -18,29 +19,16 @@ Finished runs are kept, so the same command resumes a study that was stopped.)";
 
 constexpr std::array kSweep = {0.25, 0.5, 1.0, 2.0, 4.0};
 constexpr int kSeeds = 3;
-
-/// Each at the middle of its sweep, without weight decay. AdamW comes first: its best rate serves
-/// the other rules' embeddings, gains and head.
-const std::vector<Rule> kRules = {
-    spanstep::AdamW{.lr = 6e-3, .beta2 = 0.95},
-    spanstep::Muon{.lr = 0.02, .weight_decay = 0},
-    spanstep::TiledMuon{.lr = 0.02},
-    spanstep::Rmnp{.lr = 3e-3},
-    spanstep::RowBlendAdamW{.lr = 6e-3, .beta2 = 0.95, .row_blend_warmup_steps = 40},
-    spanstep::AdamCM{.lr = 2e-4, .beta2 = 0.95},
-    spanstep::CriticalMomenta{.lr = 4e-4, .beta2 = 0.95}};
-
-double& rate_of(Rule& rule) {
-  return std::visit([](auto& options) -> double& { return options.lr; }, rule);
-}
+constexpr int kTurns = 25;
 
 /// NaN counts as the worst.
 double final_loss(const Run& run) { return std::fmin(run.curve.back().loss, INFINITY); }
 
 struct Result {
-  Rule rule;
-  std::vector<double> sweep;
-  std::vector<Sample> mean;  ///< Over the seeds.
+  Contender best;
+  double middle_rate = 0;
+  std::vector<double> sweep = {};  ///< Empty for a variant.
+  std::vector<Sample> mean = {};  ///< Over the seeds.
   double deviation = 0;      ///< Of their final losses.
   double optimizer_seconds = 0;
 };
@@ -54,26 +42,29 @@ class Study {
 
   [[nodiscard]] const std::string& text_name() const { return corpus_.name(); }
 
-  Result examine(Rule rule, const Rule* partner) {
-    Result result;
-    const double middle = rate_of(rule);
-    for (const double factor : kSweep) {
-      rate_of(rule) = middle * factor;
-      result.sweep.push_back(final_loss(run(rule, partner, settings_.seed)));
+  /// After those in `earlier`, the first of which is every matrix rule's partner.
+  Result examine(Contender contender, std::span<Result> earlier) {
+    Result result = {contender, contender.rate()};
+    const Rule& partner = earlier.empty() ? contender.rule : earlier[0].best.rule;
+    if (contender.kind == Contender::Kind::variant) {
+      contender.rate() = earlier.back().best.rate();
+    } else {
+      for (const double factor : kSweep) {
+        contender.rate() = result.middle_rate * factor;
+        result.sweep.push_back(final_loss(run(contender, partner, settings_.seed)));
+      }
+      contender.rate() = result.middle_rate * kSweep[std::ranges::min_element(result.sweep) - result.sweep.begin()];
     }
-    rate_of(rule) = middle * kSweep[std::ranges::min_element(result.sweep) - result.sweep.begin()];
-    result.rule = rule;
+    result.best = contender;
 
     std::vector<double> finals;
     for (int seed = 1; seed <= kSeeds; ++seed) {
-      const Run& one = run(rule, partner, settings_.seed + seed);
+      const Run& one = run(contender, partner, settings_.seed + seed);
       result.mean.resize(one.curve.size());
       for (std::size_t i = 0; i < one.curve.size(); ++i) {
         result.mean[i].step = one.curve[i].step;
-        result.mean[i].seconds += one.curve[i].seconds / kSeeds;
         result.mean[i].loss += one.curve[i].loss / kSeeds;
       }
-      result.optimizer_seconds += one.optimizer_seconds / kSeeds;
       finals.push_back(final_loss(one));
     }
     for (const double loss : finals)
@@ -82,16 +73,40 @@ class Study {
     return result;
   }
 
+  /// A shared machine's speed drifts between runs. So the rules take turns here, and each one's clock
+  /// gets the median of its own step, plus that of the forward and backward pass, which all share.
+  void set_clocks(std::vector<Result>& results) {
+    Model model(settings_.shape, settings_.seed, static_cast<int>(settings_.threads));
+    std::vector<spanstep::Optimizer> optimizers;
+    optimizers.reserve(results.size());
+    for (const Result& result : results) optimizers.push_back(optimizer_for(model, result.best.rules(results[0].best.rule), settings_));
+    std::mt19937_64 random(settings_.seed);
+    std::vector<double> passes;
+    std::vector<std::vector<double>> steps(results.size());
+    for (std::size_t turn = 0; turn < kTurns * results.size(); ++turn) {
+      const double start = now();
+      model.learn(corpus_.sample(settings_.batch, random));
+      const double middle = now();
+      optimizers[turn % results.size()].step({.lr_scale = 0.1});
+      steps[turn % results.size()].push_back(now() - middle);
+      passes.push_back(middle - start);
+    }
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      results[i].optimizer_seconds = median(steps[i]);
+      for (Sample& sample : results[i].mean) sample.seconds = static_cast<double>(sample.step) * (median(passes) + results[i].optimizer_seconds);
+    }
+  }
+
  private:
-  const Run& run(Rule rule, const Rule* partner, std::int64_t seed) {
-    Rule rest = partner == nullptr ? rule : *partner;
+  const Run& run(Contender contender, const Rule& partner, std::int64_t seed) {
+    const spanstep::RecipeRules rules = contender.rules(partner);
     std::ostringstream name;
-    name << name_of(rule) << " lr " << rate_of(rule) << '/' << rate_of(rest) << " seed " << seed;
+    name << contender.name << " lr " << contender.rate() << '/' << Contender{"", rules.partner}.rate() << " seed " << seed;
     return journal_.run(name.str(), [&] {
       Settings settings = settings_;
       settings.seed = seed;
       Model model(settings.shape, seed, static_cast<int>(settings.threads));
-      return train(model, corpus_, {rule, rest}, settings, name.str());
+      return train(model, corpus_, rules, settings, name.str());
     });
   }
 
@@ -99,22 +114,6 @@ class Study {
   Corpus corpus_;
   Journal journal_;
 };
-
-/// The forward and backward pass is the same under every rule, but a shared machine's speed drifts
-/// between runs. So every rule's clock gets the pass's mean time, plus its own optimizer's.
-void level_clocks(std::vector<Result>& results) {
-  double pass_seconds = 0;
-  for (const Result& result : results) {
-    const Sample& last = result.mean.back();
-    pass_seconds += last.seconds / static_cast<double>(last.step) - result.optimizer_seconds;
-  }
-  pass_seconds /= static_cast<double>(results.size());
-  for (Result& result : results) {
-    for (Sample& sample : result.mean) {
-      sample.seconds = static_cast<double>(sample.step) * (pass_seconds + result.optimizer_seconds);
-    }
-  }
-}
 
 /// Prints the steps and seconds at which the curve first gets down to `target`.
 void print_arrival(const std::vector<Sample>& curve, double target) {
@@ -133,10 +132,10 @@ void print_arrival(const std::vector<Sample>& curve, double target) {
 void print_tables(std::vector<Result> results) {
   std::printf("\n| Rule | Middle rate | Loss at 1/4 | 1/2 | 1 | 2 | 4 times that |\n");
   std::printf("| --- | --- | --- | --- | --- | --- | --- |\n");
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    Rule middle = kRules[i];
-    std::printf("| `%s` | %g |", name_of(middle), rate_of(middle));
-    for (const double loss : results[i].sweep) std::printf(" %.3f |", loss);
+  for (const Result& result : results) {
+    if (result.sweep.empty()) continue;
+    std::printf("| `%s` | %g |", result.best.name.c_str(), result.middle_rate);
+    for (const double loss : result.sweep) std::printf(" %.3f |", loss);
     std::printf("\n");
   }
   std::printf(
@@ -144,9 +143,9 @@ void print_tables(std::vector<Result> results) {
       "Optimizer ms/step |\n");
   std::printf("| --- | --- | --- | --- | --- | --- |\n");
   for (Result& result : results) {
-    const double best = std::ranges::min(result.sweep);
-    const bool at_edge = best == result.sweep.front() || best == result.sweep.back();
-    std::printf("| `%s` | %g%s | %.3f ± %.3f |", name_of(result.rule), rate_of(result.rule),
+    const auto best = std::ranges::min_element(result.sweep);
+    const bool at_edge = !result.sweep.empty() && (best == result.sweep.begin() || best + 1 == result.sweep.end());
+    std::printf("| `%s` | %g%s | %.3f ± %.3f |", result.best.name.c_str(), result.best.rate(),
                 at_edge ? " (the sweep's edge)" : "", result.mean.back().loss, result.deviation);
     print_arrival(result.mean, results[0].mean.back().loss);
     std::printf(" %.2f |\n", 1e3 * result.optimizer_seconds);
@@ -162,22 +161,15 @@ void study(std::span<char*> arguments) {
 
   Study runs(settings, folder);
   std::vector<Result> results;
-  for (const Rule& rule : kRules) {
-    const bool takes_all = std::visit(
-        [](const auto& r) {
-          return requires { r.buffer_capacity; };
-        },
-        rule);
-    results.push_back(
-        runs.examine(rule, results.empty() || takes_all ? nullptr : &results[0].rule));
-  }
-  level_clocks(results);
+  for (const Contender& contender : contenders()) results.push_back(runs.examine(contender, results));
+  runs.set_clocks(results);
   print_tables(results);
 
   const char* loss = "validation loss (nats per byte)";
   std::vector<bench::Panel> panels = {{"step", loss, {}}, {"seconds of training", loss, {}}};
   for (const Result& result : results) {
-    for (bench::Panel& panel : panels) panel.series.push_back({name_of(result.rule), {}});
+    if (result.best.kind != Contender::Kind::headline) continue;
+    for (bench::Panel& panel : panels) panel.series.push_back({result.best.name, {}});
     for (const Sample& sample : result.mean) {
       panels[0].series.back().points.push_back({static_cast<double>(sample.step), sample.loss});
       panels[1].series.back().points.push_back({sample.seconds, sample.loss});

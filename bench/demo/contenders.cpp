@@ -1,0 +1,39 @@
+#include "demo/contenders.h"
+
+namespace demo {
+
+using namespace spanstep;
+
+RecipeRules Contender::rules(const Rule& partner) const {
+  const bool needs_matrices = std::holds_alternative<Muon>(rule) || std::holds_alternative<TiledMuon>(rule) || std::holds_alternative<Rmnp>(rule) || std::holds_alternative<RowBlendAdamW>(rule);
+  return {rule, needs_matrices ? partner : rule};
+}
+
+std::vector<Contender> contenders() {
+  using Kind = Contender::Kind;
+  const Muon muon = {.lr = 0.02, .weight_decay = 0};
+  Muon integer = muon;
+  integer.arithmetic = Arithmetic::i16;
+  Muon shorter = integer;
+  shorter.normalization = NsNormalization::schatten4;
+  shorter.ns_steps = 4;
+  const auto named = [](const Rule& rule, Kind kind = Kind::other) { return Contender{name_of(rule), rule, kind}; };
+  return {named(AdamW{.lr = 6e-3, .beta2 = 0.95}, Kind::headline),
+          named(muon, Kind::headline),
+          {"muon+i16", integer, Kind::variant},
+          {"muon+i16+schatten4", shorter, Kind::variant},
+          named(AdEMAMix{.lr = 3e-3, .beta2 = 0.95, .beta3 = 0.99, .warmup_steps = 400}, Kind::headline),
+          named(ScheduleFreeAdamW{.lr = 0.012, .beta2 = 0.95, .warmup_steps = 20}),
+          named(Adafactor{.lr = 0.03}, Kind::headline),
+          named(Lion{.lr = 8e-4}),
+          named(RmsProp{.lr = 3e-3, .alpha = 0.95}),
+          named(Adagrad{.lr = 0.03}),
+          named(Sgd{.lr = 0.2, .momentum = 0.9}),
+          named(Rmnp{.lr = 6e-3}, Kind::headline),
+          named(TiledMuon{.lr = 0.01}),
+          named(RowBlendAdamW{.lr = 6e-3, .beta2 = 0.95, .row_blend_warmup_steps = 40}),
+          named(CriticalMomenta{.lr = 8e-4, .beta2 = 0.95}),
+          named(AdamCM{.lr = 2e-4, .beta2 = 0.95})};
+}
+
+}  // namespace demo
