@@ -32,23 +32,23 @@ const kernels::StepScalars& BlockLoader::scalars(const BoundParam& param) {
   return scalars_;
 }
 
-kernels::Block BlockLoader::open(const BoundParam& param, const Extents& at,
-                                 const Extents& gradient_at, const Extents& size, Touch touch) {
-  kernels::Block block = {
-      .lines = size[1],
-      .length = size[2],
-      .gradient = lines_at(param.gradient, gradient_at),
-      .weights = lines_at(param.weights, at),
-      .target = lines_at(param.target, at),
-      .master = param.master.address(at),
-      .average = param.average.address(at),
-      .state_stride = param.state_stride,
-      .moment_type = param.moment_type,
-      .writes_change = param.writes_change,
-      .noise = param.rounds_randomly ? noise_at(param, at, settings_.seed) : kernels::Noise(),
-      .scalars = &scalars(param),
-      .carry = param.carry,
-      .changes = settings_.changes.of(param, worker_)};
+kernels::Block& BlockLoader::open(const BoundParam& param, const Extents& at,
+                                  const Extents& gradient_at, const Extents& size, Touch touch) {
+  kernels::Block& block = block_;
+  block.lines = size[1];
+  block.length = size[2];
+  block.gradient = lines_at(param.gradient, gradient_at);
+  block.weights = lines_at(param.weights, at);
+  block.target = param.writes_change ? lines_at(param.target, at) : block.weights;
+  block.master = param.master.data == nullptr ? nullptr : param.master.address(at);
+  block.average = param.average.data == nullptr ? nullptr : param.average.address(at);
+  block.state_stride = param.state_stride;
+  block.moment_type = param.moment_type;
+  block.writes_change = param.writes_change;
+  if (param.rounds_randomly) block.noise = noise_at(param, at, settings_.seed);
+  block.scalars = &scalars(param);
+  block.carry = param.carry;
+  block.changes = settings_.changes.of(param, worker_);
   for (int k = 0; k < param.state_count; ++k) block.state[k] = param.state[k].address(at);
 
   std::byte* next = scratch_.of(worker_);
@@ -77,7 +77,7 @@ void BlockLoader::for_each_listed_row(const BoundParam& param, const Box& box,
   const auto place = [&](std::int64_t row) { return param.oriented({0, row, box.first[2]}); };
   for (std::int64_t i = box.first[1]; i < box.first[1] + box.size[1]; ++i) {
     const Extents at = place(param.listed_rows[i]);
-    const kernels::Block block =
+    const kernels::Block& block =
         open(param, at, place(i), param.oriented({1, 1, box.size[2]}), Touch::all);
     update(block);
     if (param.target.strides[2] != 1) close(param, at, block);

@@ -62,7 +62,7 @@ class BlockLoader {
   template <class Body>
   void for_each_block(const BoundParam& param, const Box& box, Touch touch, Body body) {
     for (Extents at = box.first; at[0] < box.first[0] + box.size[0]; ++at[0]) {
-      kernels::Block block = open(param, at, at, box.size, touch);
+      kernels::Block& block = open(param, at, at, box.size, touch);
       body(block, at[0]);
       const bool writes = touch == Touch::weights || touch == Touch::all;
       if (writes && param.target.strides[2] != 1) close(param, at, block);
@@ -75,8 +75,8 @@ class BlockLoader {
  private:
   /// Neighboring parameters mostly share these, so the last ones are kept.
   const kernels::StepScalars& scalars(const BoundParam& param);
-  kernels::Block open(const BoundParam& param, const Extents& at, const Extents& gradient_at,
-                      const Extents& size, Touch touch);
+  kernels::Block& open(const BoundParam& param, const Extents& at, const Extents& gradient_at,
+                       const Extents& size, Touch touch);
   void close(const BoundParam& param, const Extents& at, const kernels::Block& block) const;
 
   const StepSettings& settings_;
@@ -85,6 +85,7 @@ class BlockLoader {
   const Rule* known_rule_ = nullptr;
   std::int64_t known_step_ = 0;
   kernels::StepScalars scalars_;
+  kernels::Block block_;  ///< Reused: clearing a new one would show with small parameters.
 };
 
 }  // namespace spanstep::internal

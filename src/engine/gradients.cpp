@@ -44,7 +44,7 @@ void measure_gradients(const StepContext& context, std::span<BoundParam> params,
     next += param.sweep.tiling.count();
   }
   run_phase(
-      context, params,
+      context, params, Order::backward,
       [&](const BoundParam& param) { return wanted(param) ? sweep_cost(param) : TaskCost(); },
       [](const BoundParam& param, std::int64_t task, const BlockLoader& loader) {
         static_cast<double*>(param.carry)[task] =
@@ -68,7 +68,7 @@ GuardResult judge_gradients(std::span<const BoundParam> params, double grad_scal
 }
 
 void zero_gradients(const StepContext& context, std::span<BoundParam> params) {
-  run_phase(context, params, sweep_cost,
+  run_phase(context, params, Order::backward, sweep_cost,
             [](const BoundParam& param, std::int64_t task, const BlockLoader&) {
               const std::int64_t bytes = size_of(param.gradient.dtype);
               if (param.sweep.grid.strides[2] == 1) {

@@ -22,12 +22,16 @@ struct TaskCost {
   std::int64_t cost = 1;  ///< Of one.
 };
 
+/// Phases that follow each other run in opposite orders, so that each starts on what the last one
+/// left in the cache.
+enum class Order { forward, backward };
+
 /// Calls `body(param, task, loader)` for each task that `cost_of(param)` announces.
 /// The tasks of all params are laid end to end by cost and cut into equal batches, so that a
 /// thousand small parameters are a few batches, and there is no list to allocate.
 template <class CostOf, class Body>
-void run_phase(const StepContext& context, std::span<BoundParam> params, CostOf cost_of,
-               Body body) {
+void run_phase(const StepContext& context, std::span<BoundParam> params, Order order,
+               CostOf cost_of, Body body) {
   constexpr std::int64_t kOverhead = 64;
   constexpr std::int64_t kLargestBatch = 8 * kBoxValues;  // Long runs suit the prefetchers.
   const auto weighed = [&](const BoundParam& param) {
@@ -52,7 +56,9 @@ void run_phase(const StepContext& context, std::span<BoundParam> params, CostOf 
   const std::int64_t per_lane = divide_up(total, batch * lanes);
   context.threads.run(lanes * per_lane, total, [&](std::int64_t number, int worker) {
     BlockLoader loader(context.settings, context.scratch.workers, worker);
-    const std::int64_t low = std::min(total, (number % lanes * per_lane + number / lanes) * batch);
+    const std::int64_t place =
+        order == Order::forward ? number / lanes : per_lane - 1 - number / lanes;
+    const std::int64_t low = std::min(total, (number % lanes * per_lane + place) * batch);
     const std::int64_t high = std::min(total, low + batch);
     std::size_t i = std::ranges::upper_bound(starts, low) - starts.begin() - 1;
     for (; starts[i] < high; ++i) {

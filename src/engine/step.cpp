@@ -33,12 +33,14 @@ void choose_shared(const StepContext& context, std::span<BoundParam> params) {
 
 }  // namespace
 
-void take_step(const StepContext& context, std::span<BoundParam> params, const Part& part) {
+std::int64_t take_step(const StepContext& context, std::span<BoundParam> params, const Part& part) {
+  std::int64_t count = 0;
   int stages = 0;
   bool may_share = false;
   std::byte* carry = context.scratch.carries;
   for (BoundParam& param : params) {
     if (param.is_idle()) continue;
+    ++count;
     ++param.step;
     param.carry = carry;
     carry += round_up(param.scratch.carry, kCacheLine);
@@ -53,7 +55,7 @@ void take_step(const StepContext& context, std::span<BoundParam> params, const P
       if (has_work(part, param, stage)) param.definition->begin(stage, param, context);
     }
     run_phase(
-        context, params,
+        context, params, stage % 2 == 0 ? Order::forward : Order::backward,
         [&](const BoundParam& param) {
           const bool takes_part = !param.is_shared && has_work(part, param, stage);
           return TaskCost{takes_part ? param.tasks.boxes.count() : 0, param.tasks.cost};
@@ -63,12 +65,13 @@ void take_step(const StepContext& context, std::span<BoundParam> params, const P
         });
   }
 
-  if (!may_share) return;
+  if (!may_share) return count;
   for (const BoundParam& param : params) {
     for (std::int64_t task = 0; param.is_shared && task < param.tasks.boxes.count(); ++task) {
       if (owns(part, param, task)) param.definition->run_shared(param, task, context);
     }
   }
+  return count;
 }
 
 }  // namespace spanstep::internal

@@ -175,8 +175,10 @@ StepReport Registry::step(std::optional<ParamId> only, StepOptions step) {
   for (const BoundParam& whole : blank_count_ > 0 ? chosen : std::span<BoundParam>()) {
     if (whole.step == 0 && has_stepped(whole)) wake(whole.id);
   }
-  take_step(context, work);
+  report_.stepped = take_step(context, work);
   if (sharding_) {
+    report_.stepped =
+        std::ranges::count_if(chosen, [&](const BoundParam& whole) { return has_stepped(whole); });
     sharding_->publish(context);
     for (const BoundParam& whole : chosen) {
       if (has_stepped(whole)) set_step_count(whole.id, whole.step + 1);
@@ -184,7 +186,6 @@ StepReport Registry::step(std::optional<ParamId> only, StepOptions step) {
   }
   if (step.collect_stats) record_stats(context, chosen, work, step.grad_scale);
   report_.applied = true;
-  for (const BoundParam& whole : chosen) report_.stepped += has_stepped(whole) ? 1 : 0;
   return report_;
 }
 

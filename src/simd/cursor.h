@@ -42,11 +42,11 @@ class Cursor {
   }
 
   [[nodiscard]] SPANSTEP_INLINE V weights() const {
-    const V stored = read(line_.weights.start, type(line_.weights.dtype));
+    const V stored = read(line_.weights.start, weight_type());
     if (!has_master()) return stored;
     // A master that does not round to the weight is new, or the host has overwritten the weight.
     const V master = read(in_state(line_.master, DType::f32), DType::f32);
-    return hn::IfThenElse(hn::Eq(round_to(line_.weights.dtype, master), stored), master, stored);
+    return hn::IfThenElse(hn::Eq(round_to(weight_type(), master), stored), master, stored);
   }
 
   /// State tensor `k`, which is stored as the group's `state_dtype` says.
@@ -92,7 +92,7 @@ class Cursor {
     if (kTypes == Types::mixed && line_.changes != nullptr) [[unlikely]] {
       record(live(change), w, *line_.changes);
     }
-    const DType dtype = type(line_.target.dtype);
+    const DType dtype = kTypes == Types::mixed ? line_.target.dtype : weight_type();
     if (dtype == DType::f64) [[unlikely]] {
       const auto here = [&](char* start)
                             SPANSTEP_LAMBDA { return reinterpret_cast<double*>(start) + index; };
@@ -101,9 +101,10 @@ class Cursor {
                           line_.weight_share.wide, line_.average_rate.wide,
                           kTail ? count_ : kLanes);
     }
-    if (kTypes == Types::mixed && line_.average != nullptr) {
+    if (line_.average != nullptr) [[unlikely]] {
       // Not as keep * a + take * w, where float32 would round a decay such as 0.9999 by too much.
       char* start = in_state(line_.average, DType::f32);
+      expect(start + kBytesAhead, 4);
       const V a = read(start, DType::f32);
       write(start, DType::f32,
             hn::MulAdd(hn::Sub(hn::Add(w, change), a), splat(line_.average_rate), a));
@@ -139,7 +140,9 @@ class Cursor {
   }
 
   [[nodiscard]] SPANSTEP_INLINE DType moment_type() const {
-    return type(line_.moment_type, DType::bf16) == DType::f32 ? DType::f32 : DType::bf16;
+    const bool is_half =
+        kTypes == Types::lean || (kTypes == Types::mixed && line_.moment_type != DType::f32);
+    return is_half ? DType::bf16 : DType::f32;
   }
 
   /// The same place in another line.
@@ -149,18 +152,18 @@ class Cursor {
 
   /// These two ask the cache for the same place some lines further on, with so many moments.
   SPANSTEP_INLINE void expect_inputs(std::int64_t lines, int moments) const {
-    expect(line_.gradient.start + lines * line_.gradient.pitch, gradient_type());
+    expect(line_.gradient, gradient_type(), lines * line_.gradient.pitch);
     expect_moments(moments, lines * line_.state_stride * size_of(moment_type()));
   }
   SPANSTEP_INLINE void expect_weights(std::int64_t lines, int moments) const {
-    expect(line_.weights.start + lines * line_.weights.pitch, type(line_.weights.dtype));
+    expect(line_.weights, weight_type(), lines * line_.weights.pitch);
     expect_moments(moments, lines * line_.state_stride * size_of(moment_type()));
   }
 
   /// Asks the cache for the operands further along the line.
   SPANSTEP_INLINE void expect_more(int moments) const {
-    expect(line_.gradient.start + kBytesAhead, gradient_type());
-    expect(line_.weights.start + kBytesAhead, type(line_.weights.dtype));
+    expect(line_.gradient, gradient_type(), kBytesAhead);
+    expect(line_.weights, weight_type(), kBytesAhead);
     expect_moments(moments, kBytesAhead);
   }
 
@@ -168,28 +171,32 @@ class Cursor {
   const std::int64_t index;
 
  private:
-  SPANSTEP_INLINE static DType type(DType dtype, DType if_lean = DType::f32) {
-    if (kTypes == Types::mixed) return dtype;
-    return kTypes == Types::lean ? if_lean : DType::f32;
+  [[nodiscard]] SPANSTEP_INLINE DType weight_type() const {
+    if (kTypes == Types::mixed) return line_.weights.dtype;
+    return kTypes == Types::mastered ? DType::bf16 : DType::f32;
   }
   [[nodiscard]] SPANSTEP_INLINE DType gradient_type() const {
-    return type(line_.gradient.dtype, DType::bf16);
+    if (kTypes == Types::mixed) return line_.gradient.dtype;
+    return kTypes == Types::plain ? DType::f32 : DType::bf16;
   }
   [[nodiscard]] SPANSTEP_INLINE bool has_master() const {
-    return kTypes == Types::mixed && line_.master != nullptr;
+    return kTypes == Types::mastered || (kTypes == Types::mixed && line_.master != nullptr);
   }
 
   [[nodiscard]] SPANSTEP_INLINE char* in_state(void* tensor, DType dtype) const {
     return static_cast<char*>(tensor) + line_.state_start * size_of(dtype);
   }
 
-  SPANSTEP_INLINE void expect(const char* start, DType dtype) const {
-    prefetch(start + index * size_of(dtype));
+  SPANSTEP_INLINE void expect(const char* start, std::int64_t width) const {
+    prefetch(start + index * width);
+  }
+  SPANSTEP_INLINE void expect(const Run& run, DType dtype, std::int64_t bytes) const {
+    expect(run.start + bytes, kTypes == Types::mixed ? run.width : size_of(dtype));
   }
 
   SPANSTEP_INLINE void expect_moments(int count, std::int64_t bytes) const {
 #pragma GCC unroll 6
-    for (int k = 0; k < count; ++k) expect(state(k, moment_type()) + bytes, moment_type());
+    for (int k = 0; k < count; ++k) expect(state(k, moment_type()) + bytes, size_of(moment_type()));
   }
 
   /// 32 random bits a lane. The step's key makes each lane uniform, and independent of all other
@@ -224,6 +231,8 @@ SPANSTEP_INLINE void walk(Types types, const Line& line, std::int64_t first, std
     loop.template operator()<Types::plain>();
   } else if (types == Types::lean) {
     loop.template operator()<Types::lean>();
+  } else if (types == Types::mastered) {
+    loop.template operator()<Types::mastered>();
   } else {
     loop.template operator()<Types::mixed>();
   }

@@ -6,15 +6,24 @@
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA {
 
-/// Loops are compiled for float32 throughout, for bf16 gradients and state with float32 weights,
-/// for any types, and by some rules for float64 throughout.
-enum class Types { plain, lean, mixed, doubles };
+/// What loops are compiled for.
+enum class Types {
+  plain,     ///< Float32 throughout.
+  lean,      ///< Float32 weights, with bf16 gradients and state.
+  mastered,  ///< Float32 state and master copy, with bf16 weights and gradients.
+  mixed,     ///< Any.
+  doubles,   ///< Float64 throughout, by the rules that can.
+};
 
 SPANSTEP_INLINE Types types_of(const Block& block) {
   if (block.moment_type == DType::f64) return Types::doubles;
+  if (block.master != nullptr && block.weights.dtype == DType::bf16 &&
+      block.gradient.dtype == DType::bf16 && block.moment_type == DType::f32 &&
+      block.changes == nullptr) {
+    return Types::mastered;
+  }
   if (block.weights.dtype != DType::f32 || block.target.dtype != DType::f32 ||
-      block.gradient.dtype != block.moment_type || block.changes != nullptr ||
-      block.average != nullptr) {
+      block.gradient.dtype != block.moment_type || block.changes != nullptr) {
     return Types::mixed;
   }
   return block.moment_type == DType::f32 ? Types::plain : Types::lean;
@@ -23,10 +32,12 @@ SPANSTEP_INLINE Types types_of(const Block& block) {
 /// One operand's place in a line.
 struct Run {
   SPANSTEP_INLINE Run(const Lines& lines, std::int64_t line)
-      : pitch(lines.stride * size_of(lines.dtype)),
+      : width(size_of(lines.dtype)),
+        pitch(lines.stride * width),
         start(static_cast<char*>(lines.data) + line * pitch),
         dtype(lines.dtype) {}
 
+  std::int64_t width;  ///< Bytes of an element.
   std::int64_t pitch;  ///< Bytes from line to line.
   char* start;
   DType dtype;
@@ -98,6 +109,6 @@ SPANSTEP_INLINE void add_squares(const Wide& change, const Wide& weights, Change
 }
 
 /// The CPU's own prefetcher starts anew on every page of every stream.
-constexpr std::int64_t kBytesAhead = 512;
+constexpr std::int64_t kBytesAhead = 256;
 
 }  // namespace spanstep::internal::kernels::SPANSTEP_ISA

@@ -21,6 +21,7 @@ SPANSTEP_INLINE void walk_factored(const Block& block, const AdafactorFactors f,
     const Scalar own = types == Types::doubles ? static_cast<const double*>(f.of_lines)[number]
                                                : static_cast<const float*>(f.of_lines)[number];
     walk_elements(types, line, block.length, [&](const auto& at) SPANSTEP_LAMBDA {
+      prefetch(line.gradient.start + at.index * line.gradient.width + 4 * kBytesAhead);
       const auto factor = hn::Mul(at.splat(own), at.read(f.of_positions, at.precise_type()));
       body(at, at.live(hn::Mul(at.gradient(), hn::Min(factor, at.splat(f.limit)))));
     });

@@ -13,8 +13,9 @@ void adamw_kernel(const Block& block) {
     const auto g = hn::MulAdd(w, at.splat(s.coupled_decay), at.gradient());
     auto m = at.advance(0, g, s.first);
     auto v = at.advance(1, hn::Mul(g, g), s.second);
-    if (s.nesterov) m = at.average(m, g, s.ahead);
-    if (s.amsgrad) {
+    if (s.nesterov) [[unlikely]]
+      m = at.average(m, g, s.ahead);
+    if (s.amsgrad) [[unlikely]] {
       v = hn::Max(v, at.moment(2));
       at.set_moment(2, v);
     }
