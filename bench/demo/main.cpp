@@ -17,6 +17,7 @@ constexpr const char* kUsage =
 bench/run study [FLAGS]    sweeps learning rates to find which rule trains best
 bench/run mpi [FLAGS]      trains on several ranks, with the optimizer sharded among them
 bench/run micro [FILTER]   times every kernel against this machine's limits
+bench/run micro [FLAGS]    gives a step's time and memory, for your --shape and --rule
 bench/run peers [FLAGS]    times the optimizers beside PyTorch's and ggml's
 bench/run kv [FLAGS]       measures the KV cache on real language models)";
 

@@ -3,12 +3,14 @@
 #include <omp.h>
 
 #include <chrono>
+#include <cstdio>
 #include <cstring>
 #include <map>
 #include <random>
 #include <set>
 
 #include "base/memory.h"
+#include "common/flags.h"
 #include "probes.h"
 
 namespace micro {
@@ -16,11 +18,13 @@ namespace {
 
 using spanstep::DType;
 
-double seconds_of(const std::function<void()>& action) {
-  const auto start = std::chrono::steady_clock::now();
-  action();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
+constexpr const char* kColumns = R"(
+Time, CPU         The mean time of a run, on the clock and of the calling thread.
+ns/value          The fastest run, for one weight or quantized value.
+GB/s, GFLOP/s     Its rate: the bytes that it must move, or the least operations that it needs.
+percent_of_limit  That rate over a plain loop's, which only moves memory or multiplies in float32.
+For the time and memory of your own job: bench/run micro --shape 4096x1024 --rule muon
+)";
 
 /// The rate of one run of a probe. Its arrays are far larger than any cache, and on huge pages
 /// where there are any. Runs take turns with and without prefetching.
@@ -66,6 +70,12 @@ double least_seconds(const Work& work, const Setup& setup, std::array<double, 2>
 const char* unit_of(Limit limit) { return limit == Limit::multiplying ? "GFLOP/s" : "GB/s"; }
 
 }  // namespace
+
+double seconds_of(const std::function<void()>& action) {
+  const auto start = std::chrono::steady_clock::now();
+  action();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
 
 void add(const std::string& name, bool every_isa,
          const std::function<void(benchmark::State&, const Setup&)>& body) {
@@ -144,11 +154,15 @@ spanstep::View Array::matrix(std::int64_t rows, std::int64_t columns) {
 }  // namespace micro
 
 int main(int argc, char** argv) {
+  if (micro::asks_for_sizing({argv + 1, argv + argc}))
+    return bench::run_program(argc, argv, micro::size_job);
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
   micro::add_limits();
   micro::add_optimizers();
   micro::add_quantizer();
   micro::add_kv_cache();
-  return benchmark::RunSpecifiedBenchmarks() > 0 ? 0 : 1;
+  if (benchmark::RunSpecifiedBenchmarks() == 0) return 1;
+  std::fputs(micro::kColumns, stderr);  // Standard output may be JSON.
+  return 0;
 }

@@ -29,6 +29,8 @@ struct Work {
 void add(const std::string& name, bool every_isa,
          const std::function<void(benchmark::State&, const Setup&)>& body);
 
+double seconds_of(const std::function<void()>& action);
+
 /// Times `action`. The counters come from its fastest run, which a noisy machine disturbs least.
 void measure(benchmark::State& state, const Setup& setup, const Work& work,
              const std::function<void()>& action);
@@ -49,6 +51,10 @@ class Array {
   spanstep::DType dtype_;
   std::vector<Line> lines_;
 };
+
+/// Whether there is an argument that is not Google Benchmark's.
+bool asks_for_sizing(std::span<char*> arguments);
+void size_job(std::span<char*> arguments);
 
 void add_limits();
 void add_optimizers();

@@ -1,50 +1,11 @@
-#include <deque>
-
-#include "harness.h"
 #include "linalg/matrix_kernels.h"
+#include "model.h"
 
 namespace micro {
 namespace {
 
 using namespace spanstep;
 using namespace spanstep::internal;
-using Sides = std::array<std::int64_t, 2>;
-
-struct Model {
-  std::string name;
-  std::vector<Sides> matrices;
-  bool exceeds_caches = true;
-  bool column_major = false;
-  DType gradient_type = DType::f32;
-  Precision precision = {};
-};
-
-std::vector<Sides> gpt2_blocks(int count) {
-  std::vector<Sides> sides;
-  for (int i = 0; i < count; ++i)
-    sides.insert(sides.end(), {{2304, 768}, {768, 768}, {3072, 768}, {768, 3072}});
-  return sides;
-}
-
-struct Bound {
-  Bound(const Rule& rule, const Model& model, const OptimizerOptions& options)
-      : optimizer(options) {
-    const GroupId group = optimizer.add_group(rule, model.precision);
-    for (const auto& [rows, columns] : model.matrices) {
-      const auto view = [&, r = rows, c = columns](DType dtype) {
-        Array& array = arrays.emplace_back(r * c, dtype);
-        return model.column_major ? array.matrix(c, r).transposed() : array.matrix(r, c);
-      };
-      const View weights = view(DType::f32);
-      optimizer.add(group, std::to_string(arrays.size()), weights, view(model.gradient_type));
-      values += static_cast<double>(weights.size());
-    }
-  }
-
-  std::deque<Array> arrays;
-  Optimizer optimizer;
-  double values = 0;
-};
 
 /// Five steps at their least cost: one triangle of each symmetric product, and the Gram iteration
 /// where it is cheaper.
@@ -66,11 +27,7 @@ Work work_of(const Rule& rule, const Model& model, const Bound& bound) {
     return {bound.values, 560 * bound.values, Limit::multiplying};
   // Weights and moments are read and written. A buffer is only read, bar one slot, and its
   // priorities take a second read of the gradient.
-  const bool has_buffer = std::visit(
-      [](const auto& r) {
-        return requires { r.buffer_capacity; };
-      },
-      rule);
+  const bool has_buffer = buffer_capacity(rule) > 0;
   double read =
       static_cast<double>(4 + size_of(model.gradient_type) * (has_buffer ? 2 : 1)) * bound.values;
   double written = 4 * bound.values;
@@ -90,13 +47,6 @@ void add_step(const Rule& rule, const Model& model, bool every_isa = false) {
       [=](benchmark::State& state, const Setup& setup) {
         Bound bound(rule, model,
                     {.check_finite = false, .threads = setup.threads, .isa = setup.isa});
-        const std::int64_t warmup = std::visit(
-            [](const auto& r) -> std::int64_t {
-              if constexpr (requires { r.buffer_capacity; }) return r.buffer_capacity;
-              return 0;
-            },
-            rule);
-        for (std::int64_t step = 0; step < warmup; ++step) bound.optimizer.step();
         measure(state, setup, work_of(rule, model, bound), [&] { bound.optimizer.step(); });
       });
 }
@@ -136,7 +86,8 @@ void add_product(const char* name, decltype(&kernels::MatrixKernels::multiply) e
 void add_optimizers() {
   const Model small = {"1000x256", std::vector<Sides>(1000, {4, 64}), false};
   const Model large = {"gpt2_4_blocks", gpt2_blocks(4)};
-  for (const Rule& rule : std::vector<Rule>{AdamW{}, Rmnp{}, RowBlendAdamW{}, AdamCM{}}) {
+  for (const Rule& rule : every_rule()) {
+    if (std::holds_alternative<Muon>(rule) || std::holds_alternative<TiledMuon>(rule)) continue;
     add_step(rule, large, true);
     add_step(rule, {"gpt2_40_blocks", gpt2_blocks(40)});
     add_step(rule, {.name = "column_major", .matrices = large.matrices, .column_major = true});
@@ -154,6 +105,7 @@ void add_optimizers() {
     add_step(rule, {"one_1024x1024", {{1024, 1024}}});
     add_step(rule, {"96_heads", std::vector<Sides>(96, {64, 768})});
   }
+  add_step(Muon{.arithmetic = Arithmetic::i16}, {"gpt2_1_block_in_i16", gpt2_blocks(1)}, true);
   add_guard({"gpt2_12_blocks", gpt2_blocks(12)});
   add_guard(small);
   add_product("highway", &kernels::MatrixKernels::multiply_highway);
