@@ -36,7 +36,7 @@ if(SPANSTEP_BENCHMARKS)
   find_package(benchmark REQUIRED)
   find_package(OpenMP REQUIRED COMPONENTS CXX)
   add_executable(spanstep_micro micro/harness.cpp micro/kv_cache.cpp micro/optimizers.cpp
-                 micro/quantizer.cpp micro/sizing.cpp)
+                 micro/quantizer.cpp micro/registry.cpp micro/sizing.cpp)
   spanstep_internal_target(spanstep_micro)
   spanstep_add_kernels(spanstep_micro micro/probes.cpp)
   target_link_libraries(spanstep_micro PRIVATE spanstep spanstep_bench_common benchmark::benchmark

@@ -160,6 +160,7 @@ int main(int argc, char** argv) {
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
   micro::add_limits();
   micro::add_optimizers();
+  micro::add_registry();
   micro::add_quantizer();
   micro::add_kv_cache();
   if (benchmark::RunSpecifiedBenchmarks() == 0) return 1;

@@ -58,6 +58,7 @@ void size_job(std::span<char*> arguments);
 
 void add_limits();
 void add_optimizers();
+void add_registry();
 void add_quantizer();
 void add_kv_cache();
 
