@@ -13,14 +13,14 @@ namespace {
 using namespace spanstep;
 
 const Muon kJordan = {.arithmetic = Arithmetic::i16};
-const Muon kPolarExpress = {.arithmetic = Arithmetic::i16, .coefficients = NsPreset::polar_express};
+const Muon kExpress = {.arithmetic = Arithmetic::i16, .coefficients = NsPreset::polar_express};
 const Muon kCubic = {.arithmetic = Arithmetic::i16, .coefficients = NsPreset::cubic5};
 const Muon kFourSteps = {
     .ns_steps = 4, .arithmetic = Arithmetic::i16, .normalization = NsNormalization::schatten4};
 
 /// The weights after one step from zero.
-Values stepped(const Muon& rule, const Tensor& gradient, const Shape& shape,
-               const OptimizerOptions& options = {.threads = 1}) {
+Values update_of(const Muon& rule, const Tensor& gradient, const Shape& shape,
+                 const OptimizerOptions& options = {.threads = 1}) {
   const Tensor weights(shape);
   Optimizer optimizer(options);
   optimizer.add(optimizer.add_group(rule), "w", weights.view, gradient.view);
@@ -29,14 +29,14 @@ Values stepped(const Muon& rule, const Tensor& gradient, const Shape& shape,
 }
 
 /// Returns the largest error. The baseline has no integer kernels.
-double check_step(const Muon& rule, const Shape& shape, const Values& values) {
+double check_update(const Muon& rule, const Shape& shape, const Values& values) {
   const Values exact = exact_training(rule, shape, Values(values.size()), {values});
   const Tensor gradient(shape, values);
   double largest = 0;
   for (const Isa isa : available_isas()) {
     if (isa == Isa::baseline && available_isas().size() > 1) continue;
     CAPTURE(shape, rule.coefficients.preset, rule.ns_steps, name_of(isa));
-    const double error = relative_error(stepped(rule, gradient, shape, {.isa = isa}), exact, {});
+    const double error = relative_error(update_of(rule, gradient, shape, {.isa = isa}), exact, {});
     CHECK(error < tolerance_of(rule));
     largest = std::max(largest, error);
   }
@@ -48,15 +48,15 @@ TEST_CASE("integers follow the formulas on every kind of gradient") {
     for (const Kind kind : kKinds) {
       CAPTURE(kind);
       const Values values = gradient_of(kind, shape);
-      for (const Muon& rule : {kJordan, kPolarExpress, kCubic, kFourSteps})
-        check_step(rule, shape, values);
+      for (const Muon& rule : {kJordan, kExpress, kCubic, kFourSteps})
+        check_update(rule, shape, values);
     }
   }
 }
 
 TEST_CASE("integers follow the formulas over several runs and stretches of the depth") {
-  check_step(kFourSteps, {273, 257}, gradient_of(Kind::gaussian, {273, 257}));
-  check_step(kPolarExpress, {96, 2101}, gradient_of(Kind::few_values, {96, 2101}));
+  check_update(kFourSteps, {273, 257}, gradient_of(Kind::gaussian, {273, 257}));
+  check_update(kExpress, {96, 2101}, gradient_of(Kind::few_values, {96, 2101}));
 }
 
 TEST_CASE("integers follow the formulas where rows and columns differ vastly in size") {
@@ -64,20 +64,20 @@ TEST_CASE("integers follow the formulas where rows and columns differ vastly in 
   Values values = gaussian(count_of(shape), 1);
   for (std::size_t i = 0; i < values.size(); ++i)
     values[i] = std::ldexp(values[i], -static_cast<int>(i / 100 / 2 + i % 100));
-  check_step(kJordan, shape, values);
-  check_step(kJordan, shape, gaussian(count_of(shape), 1, 1e-25F));
-  check_step(kFourSteps, shape, gaussian(count_of(shape), 1, 1e-25F));
-  check_step(kJordan, shape, gaussian(count_of(shape), 1, 1e18F));
-  CHECK(stepped(kFourSteps, Tensor(shape), shape) == Values(values.size()));
+  check_update(kJordan, shape, values);
+  check_update(kJordan, shape, gaussian(count_of(shape), 1, 1e-25F));
+  check_update(kFourSteps, shape, gaussian(count_of(shape), 1, 1e-25F));
+  check_update(kJordan, shape, gaussian(count_of(shape), 1, 1e18F));
+  CHECK(update_of(kFourSteps, Tensor(shape), shape) == Values(values.size()));
 }
 
 TEST_CASE("a matrix that all threads share gets the same bits from integers") {
   const Shape shape = {1900, 141};
   const Tensor gradient(shape, gaussian(count_of(shape), 1));
-  const Values alone = stepped(kJordan, gradient, shape);
+  const Values alone = update_of(kJordan, gradient, shape);
   ShuffledExecutor shuffled;
-  CHECK(same_bits(stepped(kJordan, gradient, shape, {.threads = 3}), alone));
-  CHECK(same_bits(stepped(kJordan, gradient, shape, {.executor = &shuffled}), alone));
+  CHECK(same_bits(update_of(kJordan, gradient, shape, {.threads = 3}), alone));
+  CHECK(same_bits(update_of(kJordan, gradient, shape, {.executor = &shuffled}), alone));
 }
 
 TEST_CASE("integers are used from a short side of 96, except by the baseline") {
@@ -85,8 +85,8 @@ TEST_CASE("integers are used from a short side of 96, except by the baseline") {
     for (const Shape& shape : {Shape{95, 100}, Shape{100, 96}}) {
       CAPTURE(name_of(isa), shape);
       const Tensor gradient(shape, gaussian(count_of(shape), 1));
-      CHECK(same_bits(stepped(kJordan, gradient, shape, {.isa = isa}),
-                      stepped({}, gradient, shape, {.isa = isa})) ==
+      CHECK(same_bits(update_of(kJordan, gradient, shape, {.isa = isa}),
+                      update_of({}, gradient, shape, {.isa = isa})) ==
             (isa == Isa::baseline || shape[0] == 95));
     }
   }
@@ -107,7 +107,7 @@ TEST_CASE("without the guard, integers do not hide a NaN") {
   const Shape shape = {170, 100};
   Values values = gaussian(count_of(shape), 1);
   values[777] = NAN;
-  const Values weights = stepped(kJordan, Tensor(shape, values), shape, {.check_finite = false});
+  const Values weights = update_of(kJordan, Tensor(shape, values), shape, {.check_finite = false});
   CHECK(std::ranges::all_of(weights, [](float weight) { return std::isnan(weight); }));
 }
 
@@ -134,8 +134,8 @@ TEST_CASE("integers follow the formulas at the sizes of real models", "[.large]"
     for (const Kind kind : kKinds) {
       CAPTURE(kind);
       const Values values = gradient_of(kind, shape);
-      jordan = std::max(jordan, check_step(kJordan, shape, values));
-      polar_express = std::max(polar_express, check_step(kPolarExpress, shape, values));
+      jordan = std::max(jordan, check_update(kJordan, shape, values));
+      polar_express = std::max(polar_express, check_update(kExpress, shape, values));
     }
     std::cout << shape[0] << " by " << shape[1] << ": " << jordan << " with jordan, "
               << polar_express << " with polar_express\n";
