@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 
+#include "spanstep/error.h"
 #include "spanstep/packed_page.h"
 #include "spanstep/runtime.h"
 #include "spanstep/view.h"
@@ -12,6 +13,7 @@
 namespace spanstep {
 
 namespace internal {
+enum class NoOptions;
 struct LutCodec;
 }  // namespace internal
 
@@ -64,6 +66,8 @@ struct LutReport {
 class SPANSTEP_API Lut {
  public:
   explicit Lut(const LutOptions& options = {});
+  /// Lets `Lut lut({})` compile.
+  explicit Lut(internal::NoOptions /*none*/) : Lut() {}
   Lut(Lut&& other) noexcept;
   Lut& operator=(Lut&& other) noexcept;
   ~Lut();

@@ -8,15 +8,16 @@
 
 namespace spanstep::internal {
 
-void check_finite(const ConstView& values, const Subject& subject, const Threads& team,
-                  const kernels::MemoryKernels& memory, double limit) {
+void check_finite(const ConstView& values, const Subject& subject, const Threads& threads,
+                  const kernels::MemoryKernels& memory, double limit, const char* reason) {
   const Sweep sweep(values);
   std::atomic<bool> finite = true;
-  team.run(sweep.tiling.count(), values.size() / 4, [&](std::int64_t task, int /*worker*/) {
+  threads.run(sweep.tiling.count(), values.size() / 4, [&](std::int64_t task, int /*worker*/) {
     if (!(sum_squares(memory, sweep, task) < limit * limit)) finite = false;
   });
   if (finite) return;
 
+  const FloatMode mode;
   const Grid grid = grid_of(values);
   const Tiling elements(extent_of(values), {1, 1, 1});
   for (std::int64_t index = 0; index < elements.count(); ++index) {
@@ -26,7 +27,7 @@ void check_finite(const ConstView& values, const Subject& subject, const Threads
     ConstView place = values;
     std::copy(at.end() - values.rank, at.end(), place.shape.begin());
     fail(subject, ": element ", shape_text(place), " is ", value, ", but must be ",
-         std::isfinite(value) ? text("below ", limit, " in size") : "finite");
+         std::isfinite(value) ? text("below ", limit, " in size", reason) : "finite");
   }
 }
 

@@ -7,9 +7,12 @@
 
 namespace spanstep::internal {
 
+inline constexpr double kAnyFinite = 0x1p128;
+
 /// Throws, naming the index of the first one, if a value is NaN, infinite or not below `limit` in
-/// size.
-void check_finite(const ConstView& values, const Subject& subject, const Threads& team,
-                  const kernels::MemoryKernels& memory, double limit = 0x1p128);
+/// size. `reason` follows the limit in the message.
+void check_finite(const ConstView& values, const Subject& subject, const Threads& threads,
+                  const kernels::MemoryKernels& memory, double limit = kAnyFinite,
+                  const char* reason = "");
 
 }  // namespace spanstep::internal

@@ -40,6 +40,17 @@ void check_apart(std::span<const std::uint8_t> codes, const ConstView& floats,
   if (overlaps(floats, codebooks)) fail("codebooks: they share memory with the values");
 }
 
+void check_ascending(std::span<const float> codebooks, std::int64_t levels) {
+  const FloatMode mode;
+  for (std::int64_t i = 1; i < std::ssize(codebooks); ++i) {
+    // Subnormal numbers count as zero.
+    if ((i & (levels - 1)) != 0 &&
+        codebooks[i] < codebooks[i - 1] - 2 * std::numeric_limits<float>::min()) {
+      fail("codebooks: entry ", i, " is below the one before it, but levels must ascend");
+    }
+  }
+}
+
 /// Checks `count` codes from `first` on.
 void check_codes(const kernels::LutKernels& kernels, const std::uint8_t* codes, std::int64_t first,
                  std::int64_t count, std::int64_t levels) {
@@ -73,6 +84,7 @@ namespace spanstep {
 using namespace internal;
 
 Lut::Lut(const LutOptions& options) {
+  const FloatMode mode;
   check("lut", fields_of(bindable(options)));
   codec_ = std::make_unique<LutCodec>(options);
 }
@@ -116,13 +128,7 @@ void Lut::encode(const ConstView& values, std::span<const float> codebooks,
   const LutLayout shape = check_input(values, codes, codebooks);
   check_buffer(codes, shape.code_count(), "codes");
   check_finite(codebooks, {"codebooks"}, codec_->team, codec_->memory);
-  for (std::int64_t i = 1; i < std::ssize(codebooks); ++i) {
-    // Subnormal numbers count as zero.
-    if ((i & (shape.levels - 1)) != 0 &&
-        codebooks[i] < codebooks[i - 1] - 2 * std::numeric_limits<float>::min()) {
-      fail("codebooks: entry ", i, " is below the one before it, but levels must ascend");
-    }
-  }
+  check_ascending(codebooks, shape.levels);
   codec_->quantize(values, LutCodec::Task::encode, codes.data(),
                    const_cast<float*>(codebooks.data()));
 }
@@ -139,6 +145,7 @@ LutReport Lut::measure(const ConstView& values, std::span<const std::uint8_t> co
   float* exact = codec_->floats(2 * dim);
   float* decoded = exact + dim;
   LutReport report;
+  const FloatMode mode(FloatMode::keep);
   for (std::int64_t page = 0; page < shape.pages; ++page) {
     for (std::int64_t token = 0; token < shape.tokens; ++token) {
       codec_->memory.copy(lines_at(grid_of(values), {page, token, 0}), {exact}, 1, dim);

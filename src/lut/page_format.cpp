@@ -17,7 +17,7 @@ void expect(bool holds, const Parts&... cause) {
 }
 
 void check_header(const PageHeader& h, std::size_t bytes) {
-  expect(h.magic == PageHeader::kMagic, "it does not start with SPPG");
+  expect(h.version > 0, "its format version is 0");
   if (h.version != PageHeader::kVersion) {
     fail_as(ErrorCode::unsupported, "packed page: its format version is ", h.version,
             "; it needs a newer release");
@@ -78,11 +78,14 @@ PackedPage::PackedPage(std::span<const std::byte> stored) {
   PageHeader header;
   expect(stored.size() >= sizeof header, "it is cut short, at ", stored.size(), " bytes");
   std::memcpy(static_cast<void*>(&header), stored.data(), sizeof header);
+  expect(header.magic == PageHeader::kMagic, "it does not start with SPPG");
+  // Before the header is believed, so that damage there is not taken for a newer format.
+  words_.resize(stored.size() / 4);
+  std::memcpy(words_.data(), stored.data(), 4 * words_.size());
+  expect(header.checksum == PageHeader::checksum_of(words_), "it is cut short or corrupt: its ",
+         stored.size(), " bytes do not match its checksum");
+  const FloatMode mode;
   check_header(header, stored.size());
-  words_.resize(header.words());
-  std::memcpy(words_.data(), stored.data(), stored.size());
-  expect(header.checksum == PageHeader::checksum_of(words_),
-         "its contents do not match its checksum");
   for (std::int64_t at = sizeof header; at < 4 * header.codes_start();
        at += size_of(header.level_type())) {
     expect(std::isfinite(read_element(&bytes()[at], header.level_type())), "the level at byte ", at,

@@ -92,7 +92,7 @@ TEST_CASE("every truncation and flipped byte of a page is refused") {
     check_error([&] { PackedPage(page.bytes().first(at)); }, {"bytes"}, ErrorCode::corrupt);
     std::vector<std::byte> damaged(page.bytes().begin(), page.bytes().end());
     damaged[at] ^= std::byte{4};
-    CHECK_THROWS_AS(PackedPage(damaged), Error);
+    check_error([&] { PackedPage{damaged}; }, {at < 4 ? "SPPG" : "checksum"}, ErrorCode::corrupt);
   }
   const Tensor out({2, 12});
   const Values large(24, 1e5F);
