@@ -74,7 +74,7 @@ endforeach()
 
 target_link_libraries(shard_threads_test PRIVATE sharded_cases)
 
-foreach(example custom_rule eigen_fit first_steps quantize whole_run)
+foreach(example custom_rule eigen_fit first_steps kv_cache quantize whole_run)
   add_executable(example_${example} ${PROJECT_SOURCE_DIR}/docs/examples/${example}.cpp)
   spanstep_own_target(example_${example})
   target_compile_options(example_${example} PRIVATE -O0)
@@ -125,7 +125,8 @@ if(SPANSTEP_FUZZERS)
                          -fno-sanitize-coverage=stack-depth)
 endif()
 spanstep_fuzzer(checkpoint "*_[vs]*.safetensors")
-spanstep_fuzzer(page "*.bin")
+spanstep_fuzzer(kv "kv_*.bin")
+spanstep_fuzzer(page "page_*.bin")
 spanstep_fuzzer(options "option_seeds/*")
 
 if(SPANSTEP_MPI)

@@ -452,24 +452,40 @@ SPANSTEP_API spanstep_status spanstep_lut_mix(spanstep_lut* lut, const spanstep_
 typedef struct spanstep_kv spanstep_kv;
 
 /* Options: kv_heads and head_dim, which are required; key_bits, value_bits, page_tokens,
- * sink_tokens, threads, isa. */
+ * sink_tokens, value_dim, open_dtype, draft_tokens, window_tokens, soft_cap, threads, isa. */
 SPANSTEP_API spanstep_status spanstep_kv_create(const char* options, spanstep_kv** out);
+/* The fork shares the closed pages and has the same executor. The two may then run on different
+ * threads, and be destroyed in any order. */
+SPANSTEP_API spanstep_status spanstep_kv_fork(const spanstep_kv* kv, spanstep_kv** out);
 SPANSTEP_API void spanstep_kv_destroy(spanstep_kv* kv);
 SPANSTEP_API spanstep_status spanstep_kv_set_executor(spanstep_kv* kv,
                                                       const spanstep_executor* executor);
-/* keys, values: [kv_heads, tokens, head_dim]. */
+/* Caches that share scratch must not run at the same time. */
+SPANSTEP_API spanstep_status spanstep_kv_share_scratch(spanstep_kv* kv, const spanstep_kv* other);
+/* keys: [kv_heads, tokens, head_dim]; values: [kv_heads, tokens, value_dim]. */
 SPANSTEP_API spanstep_status spanstep_kv_append(spanstep_kv* kv, const spanstep_view* keys,
                                                 const spanstep_view* values);
 SPANSTEP_API spanstep_status spanstep_kv_read(spanstep_kv* kv, int64_t first_token,
                                               const spanstep_view* keys,
                                               const spanstep_view* values);
-/* queries, out: [query_heads, head_dim]; consecutive query heads share a KV head. */
+/* Queries of either rank below, which inform the pages that close afterwards. */
+SPANSTEP_API spanstep_status spanstep_kv_observe(spanstep_kv* kv, const spanstep_view* queries);
+/* queries: [query_heads, head_dim] for the last token, or [query_heads, n, head_dim] for the last
+ * n, each of which sees the tokens up to its own. out: the same with value_dim. Consecutive query
+ * heads share a KV head. */
 SPANSTEP_API spanstep_status spanstep_kv_attend(spanstep_kv* kv, const spanstep_view* queries,
                                                 double scale, const spanstep_view* out);
+/* The same within a range of tokens. log_sum_exp: NULL, or f32 with a number for each query. */
+SPANSTEP_API spanstep_status spanstep_kv_attend_part(spanstep_kv* kv, const spanstep_view* queries,
+                                                     double scale, int64_t first_token,
+                                                     int64_t token_count, const spanstep_view* out,
+                                                     const spanstep_view* log_sum_exp);
 SPANSTEP_API spanstep_status spanstep_kv_truncate(spanstep_kv* kv, int64_t tokens);
 SPANSTEP_API spanstep_status spanstep_kv_tokens(const spanstep_kv* kv, int64_t* tokens);
 /* All that the cached tokens occupy. */
 SPANSTEP_API spanstep_status spanstep_kv_bytes(const spanstep_kv* kv, int64_t* bytes);
+/* All that the cache holds on the heap. What several share is divided among them. */
+SPANSTEP_API spanstep_status spanstep_kv_allocated_bytes(const spanstep_kv* kv, int64_t* bytes);
 SPANSTEP_API spanstep_status spanstep_kv_save(const spanstep_kv* kv, const char* path);
 SPANSTEP_API spanstep_status spanstep_kv_load(spanstep_kv* kv, const char* path);
 SPANSTEP_API spanstep_status spanstep_kv_saved_bytes(const spanstep_kv* kv, int64_t* bytes);

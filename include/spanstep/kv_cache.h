@@ -7,6 +7,7 @@
 #include <memory>
 #include <span>
 
+#include "spanstep/error.h"
 #include "spanstep/runtime.h"
 #include "spanstep/view.h"
 
@@ -21,13 +22,25 @@ struct KvOptions {
   std::int64_t head_dim = 0;  ///< Required.
   std::int64_t key_bits = 4;  ///< 1 to 8.
   std::int64_t value_bits = 4;
-  /// A page stays in float32 until it is full. Longer ones spend less on their statistics.
+  /// Tokens are quantized a page at a time. Longer ones spend less on their statistics.
   std::int64_t page_tokens = 128;
-  /// The first tokens stay in float32 for good: models park much of their attention there.
+  /// The first tokens are never quantized: models park much of their attention there. Below
+  /// `page_tokens`.
   std::int64_t sink_tokens = 1;
   int threads = 0;  ///< 0 is OpenMP's default; 1 keeps to the calling thread.
   Isa isa = Isa::automatic;
   Executor* executor = nullptr;  ///< Used in place of OpenMP and `threads`. Not owned.
+  std::int64_t value_dim = 0;    ///< The width of the values, where it is not `head_dim`.
+  /// The type of the tokens that are not quantized: the sinks and the newest. 16 bits halve their
+  /// memory, and lose nothing of a model that computes in that type.
+  DType open_dtype = DType::f32;
+  /// A page closes once this many tokens follow it, so that so many can be taken back without loss.
+  std::int64_t draft_tokens = 32;
+  /// A query sees this many tokens, its own included, and the sinks. Older pages are freed, but
+  /// tokens keep their numbers. 0 is no window.
+  std::int64_t window_tokens = 0;
+  /// Scores become c tanh(score / c), after the scale. 0 is no cap.
+  double soft_cap = 0;
 };
 
 /// Views may have any type and strides. Not for use from two threads at once.
@@ -38,19 +51,32 @@ class SPANSTEP_API KvCache {
   KvCache& operator=(KvCache&& other) noexcept;
   ~KvCache();
 
-  /// Both are [kv_heads, tokens, head_dim], finite and below 1e18 in size. How tokens are divided
-  /// among calls makes no difference to the cache.
+  /// A cache with the same tokens, statistics and options, which shares the closed pages but no
+  /// scratch. The two may then run on different threads, if their executor allows that.
+  [[nodiscard]] KvCache fork() const;
+
+  /// [kv_heads, tokens, head_dim] and [kv_heads, tokens, value_dim], finite and below 1e18 in size.
+  /// How tokens are divided among calls makes no difference to their codes.
   void append(const ConstView& keys, const ConstView& values);
 
-  /// out = softmax(scale * queries . keys) . values, over all tokens. Both are
-  /// [query_heads, head_dim], and consecutive query heads share a KV head.
+  /// Takes queries as `attend` does, below 1e15 in size. The keys of pages that close afterwards
+  /// get their errors where such queries do not look. Call it before `append`.
+  void observe(const ConstView& queries);
+
+  /// out = softmax(scale * queries . keys) . values. `queries` is [query_heads, head_dim] for the
+  /// last token, or [query_heads, n, head_dim] for the last n, each of which sees the tokens up to
+  /// its own. `out` is the same with `value_dim`. Consecutive query heads share a KV head.
   void attend(const ConstView& queries, double scale, const View& out);
+
+  /// The same within a range of tokens. `log_sum_exp`, which may be none, is f32 with a number for
+  /// each query; parts merge by its softmax. A query that sees nothing gets zeros and -infinity.
+  void attend_part(const ConstView& queries, double scale, std::int64_t first_token,
+                   std::int64_t token_count, const View& out, const View& log_sum_exp);
 
   /// Decodes as many tokens as the views hold, from `first_token` on.
   void read(std::int64_t first_token, const View& keys, const View& values);
 
-  /// Keeps the first `tokens`. A full page that this cuts is reopened with its decoded values,
-  /// which are quantized a second time when it fills again.
+  /// Keeps the first `tokens`, which read as they did, now and later.
   void truncate(std::int64_t tokens);
 
   /// The file is replaced in one go. `memory` has `saved_bytes()` bytes.
@@ -58,17 +84,25 @@ class SPANSTEP_API KvCache {
   void save(std::span<std::byte> memory) const;
   [[nodiscard]] std::size_t saved_bytes() const;
 
-  /// Replaces the tokens by those of a cache that had the same first six options.
+  /// Replaces the tokens and statistics by those of a cache that had the same first six options,
+  /// `value_dim` and `open_dtype`.
   void load(const std::filesystem::path& path);
   void load(std::span<const std::byte> memory);
 
   [[nodiscard]] std::int64_t tokens() const;
-  /// What the tokens occupy: codes, statistics, and those that are still float32.
+  /// What the tokens occupy: the closed pages, and those that are not quantized.
   [[nodiscard]] std::int64_t bytes() const;
+  /// All that the cache holds on the heap. What several share is divided among them, so that the
+  /// sum over caches is right.
+  [[nodiscard]] std::int64_t allocated_bytes() const;
   [[nodiscard]] const KvOptions& options() const;
 
   /// Changes the threads, and nothing else.
   void set_threads(int threads, Executor* executor = nullptr);
+
+  /// From now on uses the scratch of `other`, which may be destroyed first. Caches that share
+  /// scratch, such as a model's layers, must not run at the same time.
+  void share_scratch(const KvCache& other);
 
  private:
   std::unique_ptr<internal::KvLayer> layer_;

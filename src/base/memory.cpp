@@ -15,6 +15,7 @@ Buffer::Buffer(std::size_t bytes, const Subject& purpose, Fill fill) {
   std::size_t room = bytes + alignment;
   owner_.reset(::operator new(room, std::nothrow));
   if (!owner_) fail_as(ErrorCode::out_of_memory, "no memory for ", bytes, " bytes of ", purpose);
+  allocated_ = static_cast<std::int64_t>(room);
   void* start = owner_.get();
   std::align(alignment, bytes, start, room);
 #if defined(MADV_HUGEPAGE)

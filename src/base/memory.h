@@ -38,6 +38,8 @@ class Buffer {
   void zero() const;
 
   [[nodiscard]] std::span<std::byte> span() const { return span_; }
+  /// What it took from the heap.
+  [[nodiscard]] std::int64_t allocated() const { return allocated_; }
 
   /// Makes it at least this large. The contents are not kept.
   void reserve(std::size_t bytes, const Subject& purpose, Fill fill = Fill::zeros) {
@@ -51,6 +53,7 @@ class Buffer {
 
   std::unique_ptr<void, Release> owner_;
   std::span<std::byte> span_;
+  std::int64_t allocated_ = 0;
 };
 
 /// Hands out consecutive arrays, each on its own cache line. Without memory it only counts, so one

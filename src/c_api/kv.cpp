@@ -8,7 +8,7 @@ using namespace spanstep::internal::c_api;
 
 struct spanstep_kv {
   KvCache cache;
-  std::unique_ptr<HostExecutor> executor = {};
+  std::shared_ptr<HostExecutor> executor = {};  ///< Shared with forks.
 };
 
 namespace {
@@ -29,14 +29,29 @@ spanstep_status spanstep_kv_create(const char* options, spanstep_kv** out) {
   });
 }
 
+spanstep_status spanstep_kv_fork(const spanstep_kv* kv, spanstep_kv** out) {
+  return guarded([&] {
+    required(out, "out") = nullptr;
+    *out = new spanstep_kv{required(kv, "kv").cache.fork(), kv->executor};
+  });
+}
+
 void spanstep_kv_destroy(spanstep_kv* kv) { delete kv; }
 
 spanstep_status spanstep_kv_set_executor(spanstep_kv* kv, const spanstep_executor* executor) {
   return with_cache(kv, [&](KvCache& c) {
-    auto adapter = std::make_unique<HostExecutor>(executor);
+    auto adapter = std::make_shared<HostExecutor>(executor);
     c.set_threads(c.options().threads, adapter->or_null());
     kv->executor = std::move(adapter);
   });
+}
+
+spanstep_status spanstep_kv_share_scratch(spanstep_kv* kv, const spanstep_kv* other) {
+  return with_cache(kv, [&](KvCache& c) { c.share_scratch(required(other, "other").cache); });
+}
+
+spanstep_status spanstep_kv_observe(spanstep_kv* kv, const spanstep_view* queries) {
+  return with_cache(kv, [&](KvCache& c) { c.observe(view_of(queries, "queries")); });
 }
 
 spanstep_status spanstep_kv_append(spanstep_kv* kv, const spanstep_view* keys,
@@ -49,6 +64,16 @@ spanstep_status spanstep_kv_attend(spanstep_kv* kv, const spanstep_view* queries
                                    const spanstep_view* out) {
   return with_cache(
       kv, [&](KvCache& c) { c.attend(view_of(queries, "queries"), scale, view_of(out, "out")); });
+}
+
+spanstep_status spanstep_kv_attend_part(spanstep_kv* kv, const spanstep_view* queries, double scale,
+                                        int64_t first_token, int64_t token_count,
+                                        const spanstep_view* out,
+                                        const spanstep_view* log_sum_exp) {
+  return with_cache(kv, [&](KvCache& c) {
+    c.attend_part(view_of(queries, "queries"), scale, first_token, token_count, view_of(out, "out"),
+                  optional_view(log_sum_exp, "log_sum_exp"));
+  });
 }
 
 spanstep_status spanstep_kv_read(spanstep_kv* kv, int64_t first_token, const spanstep_view* keys,
@@ -68,6 +93,10 @@ spanstep_status spanstep_kv_tokens(const spanstep_kv* kv, int64_t* tokens) {
 
 spanstep_status spanstep_kv_bytes(const spanstep_kv* kv, int64_t* bytes) {
   return with_cache(kv, [&](const KvCache& c) { required(bytes, "bytes") = c.bytes(); });
+}
+
+spanstep_status spanstep_kv_allocated_bytes(const spanstep_kv* kv, int64_t* bytes) {
+  return with_cache(kv, [&](const KvCache& c) { required(bytes, "bytes") = c.allocated_bytes(); });
 }
 
 spanstep_status spanstep_kv_save(const spanstep_kv* kv, const char* path) {

@@ -1,224 +1,275 @@
-// Attention on the packed pages. Queries are carried into each page's rotated space, and the mixed
-// values out of it, so no token is decoded. A task takes some pages of one KV head with a streaming
-// softmax, and the tasks' results are merged in order.
+// A task takes a block of one KV head's queries through a part of the pages, with a streaming
+// softmax. The parts are then merged in order. Neither depends on the number of threads.
+#include "kv/attention.h"
+
+#include <atomic>
 #include <cmath>
 
-#include "kv/layer.h"
-#include "simd/grid_lines.h"
+#include "kv/rooms.h"
 
-namespace spanstep::internal {
+namespace spanstep::internal::kv {
 namespace {
 
-using kernels::kPad;
+using kernels::kBatchRows;
+using kernels::KvMatrix;
+using kernels::KvRows;
+using kernels::Softmax;
 
-constexpr std::int64_t kTaskPages = 8;
+constexpr std::int64_t kBlockQueries = 256;
+/// The pages are divided until a part has this few, or there are this many tasks.
+constexpr std::int64_t kPartPages = 8;
+constexpr std::int64_t kEnoughTasks = 64;
 
-struct Sizes {
-  std::int64_t queries;  ///< That share a KV head.
-  std::int64_t dim;
-  std::int64_t width;  ///< A page's tokens, padded.
-  std::int64_t lanes;
-
-  [[nodiscard]] std::int64_t padded_dim() const { return round_up(dim, kPad); }
-  [[nodiscard]] std::int64_t padded_queries() const { return round_up(queries, lanes); }
-};
-
-/// A softmax so far, for each query: the top score, and the sums of weights and of weighted values.
+/// A task's results: for each query a softmax, and the sum of its weighted values.
 struct Partial {
-  Partial(Arena& arena, const Sizes& n)
-      : tops(arena.take<float>(n.queries)),
-        totals(arena.take<float>(n.queries)),
-        sums(arena.take<float>(n.queries * n.padded_dim())) {}
-
-  float* tops;
-  float* totals;
+  Softmax* softmaxes;
   float* sums;
 };
 
-struct Room {
-  Room(Arena& arena, const Sizes& n)
-      : statistics(arena, n.dim, n.width),
-        turned(arena.take<float>(n.dim * n.padded_queries())),
-        scores(arena.take<float>(n.queries * n.width)),
-        mixed(arena.take<float>(n.queries * n.padded_dim())),
-        weights(arena.take<float>(n.padded_queries())) {}
-
-  kv::Statistics statistics;
-  float* turned;   ///< [dim, queries]
-  float* scores;   ///< [queries, tokens]
-  float* mixed;    ///< [queries, dim]
-  float* weights;  ///< For each query.
+struct AttentionRoom {
+  kernels::LaneFloats floats[2];
+  float* queries;
+  float* scores;
+  float* turned;
 };
 
-class Stream {
+class Attention {
  public:
-  /// `queries` is [queries, padded_dim] and `columns` is [dim, padded_queries], both scaled.
-  Stream(const kv::Kernels& tables, const Sizes& sizes, const Room& room, const Partial& partial,
-         const float* queries, const float* columns)
-      : k_(tables.pages),
-        n_(sizes),
-        room_(room),
-        partial_(partial),
-        queries_{queries, n_.padded_dim(), 1},
-        columns_(columns) {
-    std::fill_n(partial.tops, n_.queries, std::numeric_limits<float>::lowest());
-    std::fill_n(partial.totals, n_.queries, 0.0F);
-    std::fill_n(partial.sums, n_.queries * n_.padded_dim(), 0.0F);
-  }
+  Attention(const KvLayer& layer, const AttentionCall& call)
+      : layer_(layer),
+        format_(layer.format),
+        call_(call),
+        group_(call.queries.shape[0] / format_.heads),
+        rows_(group_ * call.queries.shape[1]),
+        blocks_(divide_up(rows_, kBlockQueries)),
+        block_rows_(divide_up(rows_, blocks_)),
+        width_(padded(layer.options.page_tokens)),
+        strides_{padded(format_.dims[kKeys]), padded(format_.dims[kValues])},
+        pages_(layer.pages_of(call.range.within({window_of(0).first, layer.tokens}))),
+        parts_(std::max<std::int64_t>(1, std::min(divide_up(std::ssize(pages_), kPartPages),
+                                                  kEnoughTasks / (format_.heads * blocks_)))) {}
 
-  void add_exact(const kernels::Lines& keys, const kernels::Lines& values,
-                 std::int64_t count) const {
-    std::fill_n(room_.scores, n_.queries * n_.width, 0.0F);
-    k_.score({keys.data, keys.stride, count, n_.dim}, queries_, n_.queries, room_.scores, n_.width);
-    soften(0, count);
-    k_.mix({values.data, values.stride, count, n_.dim}, {room_.scores, n_.width, 1}, n_.queries,
-           partial_.sums, n_.padded_dim());
-  }
+  void run() {
+    const std::int64_t blocks = format_.heads * blocks_;
+    const Rooms rooms(layer_.threads, blocks * parts_, [&](Arena& arena) { return room(arena); });
+    Arena counter;
+    take_partials(counter);
+    Buffer temporary;
+    std::byte* memory =
+        layer_.scratch_for(call_.queries.shape[1], counter.bytes() + rooms.bytes(), temporary);
+    Arena arena(memory);
+    take_partials(arena);
 
-  void score_page(const kv::PageCodec& codec, const std::byte* page) const {
-    const kv::Statistics& s = room_.statistics;
-    codec.read_statistics(page, s);
-    std::copy_n(columns_, n_.dim * n_.padded_queries(), room_.turned);
-    k_.adjust_rows(room_.turned, n_.dim, n_.padded_queries(), s.channel_scales, nullptr);
-    k_.rotate(room_.turned, n_.dim, n_.padded_queries(), false);
-    std::fill_n(room_.scores, n_.queries * n_.width, 0.0F);
-    k_.mix(codec.coded(page), {room_.turned, 1, n_.padded_queries()}, n_.queries, room_.scores,
-           n_.width);
-    k_.scale_columns(room_.scores, n_.queries, n_.width, s.token_scales);
-    std::fill_n(room_.weights, n_.queries, 0.0F);
-    k_.score({s.means, 0, 1, n_.dim}, queries_, n_.queries, room_.weights, 1);
-    k_.adjust_rows(room_.scores, n_.queries, n_.width, nullptr, room_.weights);
-  }
-
-  /// Turns the scores of tokens [first, end) into weights, whose sums go to `room_.weights`.
-  void soften(std::int64_t first, std::int64_t end) const {
-    for (std::int64_t q = 0; q < n_.queries; ++q) {
-      float* scores = room_.scores + q * n_.width;
-      std::fill_n(scores, first, -INFINITY);
-      const float before = partial_.tops[q];
-      room_.weights[q] = k_.soften(scores, end, &partial_.tops[q]);
-      if (partial_.tops[q] != before) {
-        const float fade = std::exp(before - partial_.tops[q]);
-        partial_.totals[q] *= fade;
-        k_.adjust_rows(partial_.sums + q * n_.padded_dim(), 1, n_.padded_dim(), &fade, nullptr);
-      }
-      partial_.totals[q] += room_.weights[q];
-    }
-  }
-
-  void mix_page(const kv::PageCodec& codec, const std::byte* page) const {
-    const kv::Statistics& s = room_.statistics;
-    const std::int64_t stride = n_.padded_dim();
-    const std::int64_t across = n_.padded_queries();
-    codec.read_statistics(page, s);
-    k_.scale_columns(room_.scores, n_.queries, n_.width, s.token_scales);
-    std::fill_n(room_.mixed, n_.queries * stride, 0.0F);
-    k_.mix(codec.coded(page), {room_.scores, n_.width, 1}, n_.queries, room_.mixed, stride);
-    for (std::int64_t q = 0; q < n_.queries; ++q) {
-      for (std::int64_t c = 0; c < n_.dim; ++c)
-        room_.turned[c * across + q] = room_.mixed[q * stride + c];
-    }
-    k_.rotate(room_.turned, n_.dim, across, true);
-    for (std::int64_t q = 0; q < n_.queries; ++q) {
-      float* sums = partial_.sums + q * stride;
-      const float weight = room_.weights[q];
-      for (std::int64_t c = 0; c < n_.dim; ++c)
-        sums[c] += room_.turned[c * across + q] * s.channel_scales[c] + weight * s.means[c];
-    }
+    const std::int64_t tokens = std::ssize(pages_) * width_ + layer_.open_count();
+    rooms.run(memory + counter.bytes(),
+              std::min(call_.queries.size(), kParallelCost * 8) * tokens / 8,
+              [&](std::int64_t task, const AttentionRoom& own) {
+                stream(block(task % blocks), task / blocks, own);
+              });
+    std::atomic<bool> finite = true;
+    layer_.threads.run(blocks, call_.out.size() * parts_ / 8, [&](std::int64_t task, int) {
+      if (!merge(block(task))) finite = false;
+    });
+    if (!finite)
+      fail("attend: the scores overflow float32; the queries, the keys or the scale are too large");
+    layer_.threads.run(blocks, call_.out.size(),
+                       [&](std::int64_t task, int) { give(block(task)); });
   }
 
  private:
-  const kernels::PageKernels& k_;
-  Sizes n_;
-  const Room& room_;
-  const Partial& partial_;
-  kernels::Factors queries_;
-  const float* columns_;
-};
+  /// Rows [first, first + count) of a head's queries, in the order of `query_line`.
+  struct Block {
+    std::int64_t index;
+    std::int64_t head;
+    std::int64_t first;
+    std::int64_t count;
+  };
 
-/// Merges `from` into `into`.
-void merge(const Partial& from, const Partial& into, const Sizes& n) {
-  for (std::int64_t q = 0; q < n.queries; ++q) {
-    const float top = std::max(into.tops[q], from.tops[q]);
-    const float ours = std::exp(into.tops[q] - top);
-    const float theirs = std::exp(from.tops[q] - top);
-    into.tops[q] = top;
-    into.totals[q] = ours * into.totals[q] + theirs * from.totals[q];
-    for (std::int64_t i = q * n.padded_dim(); i < q * n.padded_dim() + n.dim; ++i)
-      into.sums[i] = ours * into.sums[i] + theirs * from.sums[i];
+  [[nodiscard]] Block block(std::int64_t index) const {
+    // The last queries see the most, and so start first.
+    const std::int64_t first = (blocks_ - 1 - index / format_.heads) * block_rows_;
+    return {index, index % format_.heads, first, std::min(block_rows_, rows_ - first)};
   }
-}
+
+  [[nodiscard]] TokenRange window_of(std::int64_t row) const {
+    return layer_.window_of(layer_.tokens - call_.queries.shape[1] + row / group_);
+  }
+
+  /// What any of rows [first, last] sees of a run of tokens, which are all sinks or none.
+  [[nodiscard]] TokenRange seen(const TokenRange& run, std::int64_t first,
+                                std::int64_t last) const {
+    const bool sinks = run.first < layer_.options.sink_tokens;
+    return run.within(call_.range)
+        .within({sinks ? 0 : window_of(first).first, window_of(last).end});
+  }
+
+  AttentionRoom room(Arena& arena) const {
+    const std::int64_t batch = std::min(block_rows_, kBatchRows);
+    return {{take_lane_floats(arena, format_.dims[kKeys], width_),
+             take_lane_floats(arena, format_.dims[kValues], width_)},
+            arena.take<float>(block_rows_ * strides_[kKeys]),
+            arena.take<float>(batch * width_),
+            arena.take<float>(batch * padded(format_.widest()) + kernels::kPad)};
+  }
+
+  void take_partials(Arena& arena) {
+    const std::int64_t count = format_.heads * blocks_ * parts_ * block_rows_;
+    partials_ = {arena.take<Softmax>(count), arena.take<float>(count * strides_[kValues])};
+  }
+
+  [[nodiscard]] Partial partial(const Block& b, std::int64_t part) const {
+    const std::int64_t start = (b.index * parts_ + part) * block_rows_;
+    return {partials_.softmaxes + start, partials_.sums + start * strides_[kValues]};
+  }
+
+  /// Adds a run of at most `width_` tokens to a block's results, by `score(queries, scores)` and
+  /// `mix(weights, sums)`.
+  template <class Score, class Mix>
+  void add_run(const Block& b, const Partial& result, const AttentionRoom& own,
+               const TokenRange& run, Score score, Mix mix) const {
+    const auto cap = static_cast<float>(layer_.options.soft_cap);
+    for (std::int64_t first = 0; first < b.count; first += kBatchRows) {
+      const std::int64_t count = std::min(kBatchRows, b.count - first);
+      const std::int64_t row = b.first + first;
+      if (seen(run, row, row + count - 1).empty()) continue;
+      const bool all_see_all = seen(run, row + count - 1, row).count() == run.count();
+      const KvRows scores = {own.scores, width_, count};
+      const KvRows sums = {result.sums + first * strides_[kValues], strides_[kValues], count};
+      score(KvRows{own.queries + first * strides_[kKeys], strides_[kKeys], count}, scores);
+      for (std::int64_t n = 0; n < count; ++n) {
+        TokenRange visible = all_see_all ? run : seen(run, row + n, row + n);
+        if (visible.empty()) visible = {run.first, run.first};
+        format_.kv.soften(scores.data + n * width_, run.count(), visible.first - run.first,
+                          visible.end - run.first, cap, result.softmaxes[first + n],
+                          sums.data + n * sums.stride, format_.dims[kValues]);
+      }
+      mix(scores, sums);
+    }
+  }
+
+  void add_numbers(const Block& b, const Partial& result, const AttentionRoom& own,
+                   const TokenRange& run, const KvMatrix& keys, const KvMatrix& values) const {
+    add_run(
+        b, result, own, run,
+        [&](const KvRows& queries, const KvRows& scores) {
+          format_.kv.multiply({queries.data, queries.stride, 1}, keys, scores, false);
+        },
+        [&](const KvRows& weights, const KvRows& sums) {
+          format_.kv.multiply({weights.data, weights.stride, 1}, values, sums, true);
+        });
+  }
+
+  void add_page(const Block& b, const Partial& result, const AttentionRoom& own, const Page& page,
+                const Page& next) const {
+    const kernels::KvKernels& k = format_.kv;
+    kernels::KvLane keys = format_.lane(page, b.head, kKeys);
+    kernels::KvLane values = format_.lane(page, b.head, kValues);
+    const std::array upcoming = {format_.lane(next, b.head, kKeys),
+                                 format_.lane(next, b.head, kValues)};
+    if (next.tokens.count() == page.tokens.count()) {
+      keys.next = &upcoming[kKeys];
+      values.next = &upcoming[kValues];
+    }
+    k.unpack(keys, own.floats[kKeys]);
+    k.unpack(values, own.floats[kValues]);
+    add_run(
+        b, result, own, page.tokens,
+        [&](const KvRows& queries, const KvRows& scores) {
+          k.score(keys, own.floats[kKeys], queries, own.turned, scores);
+        },
+        [&](const KvRows& weights, const KvRows& sums) {
+          k.mix(values, own.floats[kValues], weights, own.turned, sums);
+        });
+  }
+
+  void stream(const Block& b, std::int64_t part, const AttentionRoom& own) const {
+    const Partial result = partial(b, part);
+    std::fill_n(result.softmaxes, b.count, Softmax{std::numeric_limits<float>::lowest(), 0});
+    std::fill_n(result.sums, b.count * strides_[kValues], 0.0F);
+    std::fill_n(own.queries, b.count * strides_[kKeys], 0.0F);
+    for (std::int64_t n = 0; n < b.count; ++n) {
+      format_.memory.copy(query_line(call_.queries, group_, b.head, b.first + n),
+                          {own.queries + n * strides_[kKeys]}, 1, format_.dims[kKeys]);
+    }
+    const auto scale = static_cast<float>(call_.scale);
+    for (float& x : std::span(own.queries, b.count * strides_[kKeys])) x *= scale;
+
+    const std::int64_t last = b.first + b.count - 1;
+    const std::int64_t count = std::ssize(pages_);
+    for (std::int64_t i = count * part / parts_; i < count * (part + 1) / parts_; ++i) {
+      if (seen(pages_[i].tokens, b.first, last).empty()) continue;
+      add_page(b, result, own, pages_[i], pages_[std::min(i + 1, count - 1)]);
+    }
+    if (part > 0) return;
+    for (const TokenRange& open : layer_.open_runs()) {
+      const TokenRange all = seen(open, b.first, last);
+      for (std::int64_t first = all.first; first < all.end; first += width_) {
+        const TokenRange run = all.within({first, first + width_});
+        const std::int64_t slot = layer_.slot_of(first);
+        add_numbers(b, result, own, run, layer_.open.matrix(b.head, kKeys, slot, run.count()),
+                    layer_.open.matrix(b.head, kValues, slot, run.count()));
+      }
+    }
+  }
+
+  /// Leaves the outputs in the first part's sums, and the log-sum-exps in its tops. Gives whether
+  /// nothing overflowed.
+  [[nodiscard]] bool merge(const Block& b) const {
+    const std::int64_t dim = format_.dims[kValues];
+    const Partial all = partial(b, 0);
+    bool finite = true;
+    for (std::int64_t n = 0; n < b.count; ++n) {
+      float top = all.softmaxes[n].top;
+      for (std::int64_t part = 1; part < parts_; ++part)
+        top = std::max(top, partial(b, part).softmaxes[n].top);
+      float total = 0;
+      for (std::int64_t part = 0; part < parts_; ++part) {
+        Softmax& softmax = partial(b, part).softmaxes[n];
+        softmax.top = std::exp(softmax.top - top);
+        total += softmax.top * softmax.total;
+      }
+      finite &= std::isfinite(total);
+      // The tops are now the parts' weights, and the product may overwrite its first row.
+      float* out = all.sums + n * strides_[kValues];
+      for (std::int64_t part = 0; part < parts_; ++part)
+        partial(b, part).softmaxes[n].top *= total > 0 ? 1 / total : 0;
+      format_.kv.multiply({&all.softmaxes[n].top, 0, 2 * block_rows_},
+                          {out, block_rows_ * strides_[kValues], parts_, dim}, {out, 0, 1}, false);
+      all.softmaxes[n].top = top + std::log(total);
+    }
+    return finite && std::isfinite(format_.memory.sum_squares(
+                         {all.sums, DType::f32, strides_[kValues]}, b.count, dim));
+  }
+
+  void give(const Block& b) const {
+    const Partial all = partial(b, 0);
+    format_.pages.saturate(all.sums, b.count * strides_[kValues], call_.out.dtype);
+    for (std::int64_t n = 0; n < b.count; ++n) {
+      format_.memory.copy({all.sums + n * strides_[kValues]},
+                          query_line(call_.out, group_, b.head, b.first + n), 1,
+                          format_.dims[kValues]);
+      if (call_.log_sum_exp.rank == 0) continue;
+      *static_cast<float*>(query_line(call_.log_sum_exp, group_, b.head, b.first + n).data) =
+          all.softmaxes[n].top;
+    }
+  }
+
+  const KvLayer& layer_;
+  const PageFormat& format_;
+  const AttentionCall& call_;
+  std::int64_t group_;  ///< The query heads that share a KV head.
+  std::int64_t rows_;   ///< Each KV head's queries.
+  std::int64_t blocks_;
+  std::int64_t block_rows_;
+  std::int64_t width_;
+  std::array<std::int64_t, 2> strides_;
+  std::span<const Page> pages_;
+  std::int64_t parts_;
+  Partial partials_ = {};
+};
 
 }  // namespace
 
-void KvLayer::attend(const ConstView& queries, double scale, const View& out) {
-  const FloatMode mode;
-  const std::int64_t heads = options.kv_heads;
-  const Sizes n = {queries.shape[0] / heads, options.head_dim, codecs[0].width(),
-                   tables.pages.lanes};
-  const std::int64_t parts =
-      1 + divide_up(std::ssize(pages), kTaskPages);  // The first has the exact tokens.
-  const std::int64_t row_floats = n.queries * n.padded_dim();
-  const std::int64_t column_floats = n.dim * n.padded_queries();
-  Arena partial_size;
-  Arena room_size;
-  const Partial counted_partial(partial_size, n);
-  const Room counted_room(room_size, n);
-  const std::int64_t query_bytes = heads * (row_floats + column_floats) * 4;
-  const std::int64_t rooms_start = query_bytes + heads * parts * partial_size.bytes();
-  const std::int64_t needed = rooms_start + team.workers() * room_size.bytes();
-  if (needed > std::ssize(scratch.span())) scratch.reserve(needed + needed / 2, {"scratch"});
-  const auto partial = [&](std::int64_t index) {
-    Arena arena(scratch.span().data() + query_bytes + index * partial_size.bytes());
-    return Partial(arena, n);
-  };
+void attend(const KvLayer& layer, const AttentionCall& call) { Attention(layer, call).run(); }
 
-  auto* rows = reinterpret_cast<float*>(scratch.span().data());
-  float* columns = rows + heads * row_floats;
-  const auto factor = static_cast<float>(scale);
-  tables.memory.copy(lines_at(grid_of(queries), {}), {rows, DType::f32, n.padded_dim()},
-                     queries.shape[0], n.dim);
-  tables.pages.adjust_rows(rows, 1, heads * row_floats, &factor, nullptr);
-  for (std::int64_t head = 0; head < heads; ++head) {
-    tables.memory.copy({rows + head * row_floats, DType::f32, n.padded_dim()},
-                       {columns + head * column_floats, DType::f32, 1, n.padded_queries()},
-                       n.queries, n.dim);
-  }
-
-  team.run(heads * parts, heads * tokens * n.dim / 2, [&](std::int64_t task, int worker) {
-    const std::int64_t head = task % heads;
-    const std::int64_t part = task / heads;
-    Arena arena(scratch.span().data() + rooms_start + worker * room_size.bytes());
-    const Room room(arena, n);
-    const Partial result = partial(task);
-    const Stream stream(tables, n, room, result, rows + head * row_floats,
-                        columns + head * column_floats);
-    if (part == 0) {
-      for (const auto& [first, count] : exact_runs()) {
-        if (count > 0)
-          stream.add_exact(exact_rows(2 * head, first), exact_rows(2 * head + 1, first), count);
-      }
-      return;
-    }
-    for (std::int64_t page = (part - 1) * kTaskPages;
-         page < std::min(part * kTaskPages, std::ssize(pages)); ++page) {
-      stream.score_page(codecs[kv::kKeys], page_of(pages[page], 2 * head));
-      stream.soften(unused_in(page), options.page_tokens);
-      stream.mix_page(codecs[kv::kValues], page_of(pages[page], 2 * head + 1));
-    }
-  });
-
-  for (std::int64_t head = 0; head < heads; ++head) {
-    const Partial all = partial(head);
-    for (std::int64_t part = 1; part < parts; ++part) merge(partial(part * heads + head), all, n);
-    for (std::int64_t i = 0; i < row_floats; ++i)
-      rows[head * row_floats + i] = all.sums[i] / all.totals[i / n.padded_dim()];
-  }
-  const kernels::Lines results = {rows, DType::f32, n.padded_dim()};
-  if (!std::isfinite(tables.memory.sum_squares(results, queries.shape[0], n.dim))) {
-    fail("attend: the scores overflow float32; the queries, the keys or the scale are too large");
-  }
-  tables.memory.copy(results, lines_at(grid_of(out), {}), queries.shape[0], n.dim);
-}
-
-}  // namespace spanstep::internal
+}  // namespace spanstep::internal::kv

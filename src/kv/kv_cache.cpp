@@ -3,40 +3,106 @@
 
 #include "exec/overlap.h"
 #include "exec/views.h"
-#include "kv/layer.h"
+#include "kv/attention.h"
+#include "kv/storage.h"
 #include "lut/finite.h"
 
 namespace spanstep::internal {
 namespace {
 
-/// Sums of squares of a token stay finite below this.
+/// Products of two numbers stay finite below this.
 constexpr double kLargestValue = 1e18;
+/// f16 rounds this to infinity.
+constexpr double kF16Overflow = 65520;
 
-void check_pair(const ConstView& keys, const ConstView& values, const KvOptions& options) {
+void check_kv_options(const KvOptions& options) {
+  const FloatMode mode;
+  check("kv", fields_of(bindable(options)));
+  if (options.sink_tokens >= options.page_tokens) {
+    fail("kv: sink_tokens is ", options.sink_tokens, " and page_tokens is ", options.page_tokens,
+         ", but the sinks are part of the first page, so sink_tokens must be below page_tokens");
+  }
+  if (options.soft_cap > 0 && options.soft_cap < 1 / kLargestValue)
+    fail("kv: soft_cap is ", options.soft_cap, ", but must be 0 for none, or at least 1e-18");
+}
+
+void check_sides(const ConstView& view, std::span<const std::int64_t> sides,
+                 const Subject& subject) {
+  if (!std::ranges::equal(std::span(view.shape).first(view.rank), sides))
+    fail(subject, ": shape is ", shape_text(view), ", but must be ", shape_text(sides));
+}
+
+void check_pair(const ConstView& keys, const ConstView& values, const kv::PageFormat& format) {
   check_readable(keys, {"keys"});
   check_readable(values, {"values"});
-  if (keys.rank != 3 || keys.shape[0] != options.kv_heads || keys.shape[2] != options.head_dim) {
-    fail("keys: shape is ", shape_text(keys), ", but must be [", options.kv_heads, ", tokens, ",
-         options.head_dim, ']');
+  if (keys.rank != 3 || keys.shape[0] != format.heads || keys.shape[2] != format.dims[kv::kKeys]) {
+    fail("keys: shape is ", shape_text(keys), ", but must be [", format.heads, ", tokens, ",
+         format.dims[kv::kKeys], ']');
   }
-  if (!same_shape(keys, values))
-    fail("values: shape is ", shape_text(values), ", but the keys' is ", shape_text(keys));
+  check_sides(values, Extents{format.heads, keys.shape[1], format.dims[kv::kValues]}, {"values"});
+}
+
+void check_queries(const ConstView& queries, const KvLayer& layer, double limit) {
+  const KvOptions& options = layer.options;
+  check_readable(queries, {"queries"});
+  if (queries.rank == 1 || queries.shape[queries.rank - 1] != options.head_dim) {
+    fail("queries: shape is ", shape_text(queries), ", but must be [query_heads, ",
+         options.head_dim, "] or [query_heads, tokens, ", options.head_dim, ']');
+  }
+  if (queries.shape[0] % options.kv_heads != 0) {
+    fail("queries: there are ", queries.shape[0], " heads, which is no multiple of kv_heads, ",
+         options.kv_heads);
+  }
+  check_finite(queries, {"queries"}, layer.threads, layer.format.memory, limit);
+}
+
+/// `view` with a new axis of one entry.
+template <class Void>
+BasicView<Void> with_axis(BasicView<Void> view, int axis) {
+  for (int i = view.rank++; i > axis; --i) {
+    view.shape[i] = view.shape[i - 1];
+    view.strides[i] = view.strides[i - 1];
+  }
+  view.shape[axis] = view.strides[axis] = 1;
+  return view;
+}
+
+/// Of queries or outputs: as [heads, tokens, dim].
+template <class Void>
+BasicView<Void> with_tokens(const BasicView<Void>& view) {
+  return view.rank == 2 ? with_axis(view, 1) : view;
+}
+
+void check_held(const KvLayer& layer, const kv::TokenRange& needed, const char* call) {
+  const kv::TokenRange lost = needed.within(layer.dropped());
+  if (lost.empty()) return;
+  fail(call, ": it needs token ", lost.first, ", but window_tokens has dropped tokens ",
+       layer.dropped().first, " to ", layer.dropped().end - 1);
+}
+
+std::unique_ptr<KvLayer> loaded(const KvLayer& old, const Source& source) {
+  auto layer = std::make_unique<KvLayer>(old.options);
+  kv::load(*layer, source);
+  layer->scratch = old.scratch;
+  return layer;
 }
 
 }  // namespace
 
-Fields stored_fields(KvOptions& options) {
-  return {{"kv_heads", &options.kv_heads, between(1, 1 << 16)},
-          {"head_dim", &options.head_dim, between(1, 1 << 16)},
-          {"key_bits", &options.key_bits, between(1, 8)},
-          {"value_bits", &options.value_bits, between(1, 8)},
-          {"page_tokens", &options.page_tokens, between(1, 1 << 16)},
-          {"sink_tokens", &options.sink_tokens,
-           between(0, static_cast<double>(options.page_tokens) - 1)}};
-}
-
 Fields fields_of(KvOptions& options) {
-  return stored_fields(options).append_all(runtime_fields(options.threads, options.isa));
+  static constexpr std::array kOpenTypes = {"f32", "bf16", "f16"};
+  return Fields{{"kv_heads", &options.kv_heads, between(1, 1 << 16)},
+                {"head_dim", &options.head_dim, between(1, 1 << 16)},
+                {"key_bits", &options.key_bits, between(1, 8)},
+                {"value_bits", &options.value_bits, between(1, 8)},
+                {"page_tokens", &options.page_tokens, between(1, 1 << 16)},
+                {"sink_tokens", &options.sink_tokens, between(0, (1 << 16) - 1)},
+                {"value_dim", &options.value_dim, between(0, 1 << 16)},
+                {"open_dtype", Choice(&options.open_dtype, kOpenTypes)},
+                {"draft_tokens", &options.draft_tokens, between(0, 1 << 16)},
+                {"window_tokens", &options.window_tokens, between(0, kMaxElements)},
+                {"soft_cap", &options.soft_cap, between(0, kLargestValue)}}
+      .append_all(runtime_fields(options.threads, options.isa));
 }
 
 }  // namespace spanstep::internal
@@ -46,7 +112,7 @@ namespace spanstep {
 using namespace internal;
 
 KvCache::KvCache(const KvOptions& options) {
-  check("kv", fields_of(bindable(options)));
+  check_kv_options(options);
   layer_ = std::make_unique<KvLayer>(options);
 }
 
@@ -54,75 +120,115 @@ KvCache::KvCache(KvCache&& other) noexcept = default;
 KvCache& KvCache::operator=(KvCache&& other) noexcept = default;
 KvCache::~KvCache() = default;
 
+KvCache KvCache::fork() const {
+  KvCache copy(options());
+  copy.layer_->take_after(*layer_);
+  return copy;
+}
+
 void KvCache::append(const ConstView& keys, const ConstView& values) {
-  check_pair(keys, values, options());
-  check_finite(keys, {"keys"}, layer_->team, layer_->tables.memory, kLargestValue);
-  check_finite(values, {"values"}, layer_->team, layer_->tables.memory, kLargestValue);
+  check_pair(keys, values, layer_->format);
+  const bool is_f16 = options().open_dtype == DType::f16;
+  const double limit = is_f16 ? kF16Overflow : kLargestValue;
+  const char* reason = is_f16 ? ", as open_dtype is f16" : "";
+  check_finite(keys, {"keys"}, layer_->threads, layer_->format.memory, limit, reason);
+  check_finite(values, {"values"}, layer_->threads, layer_->format.memory, limit, reason);
   if (keys.size() > 0) layer_->append({keys, values});
 }
 
-void KvCache::attend(const ConstView& queries, double scale, const View& out) {
-  check_matrix(queries, -1, options().head_dim, {"queries"});
-  check_matrix(out, queries.shape[0], options().head_dim, {"out"});
-  check_writable(out, {"out"});
-  if (queries.shape[0] % options().kv_heads != 0) {
-    fail("queries: there are ", queries.shape[0], " heads, which is no multiple of kv_heads, ",
-         options().kv_heads);
+void KvCache::observe(const ConstView& queries) {
+  if (options().head_dim > kv::QueryStatistics::kLargestDim) {
+    fail("observe: head_dim is ", options().head_dim, ", but must be at most ",
+         kv::QueryStatistics::kLargestDim);
   }
-  check("attend", {{"scale", &scale, between(-kLargestValue, kLargestValue)}});
-  check_finite(queries, {"queries"}, layer_->team, layer_->tables.memory);
+  check_queries(queries, *layer_, kv::QueryStatistics::kLargestQuery);
+  if (queries.size() > 0) layer_->observe(with_tokens(queries));
+}
+
+void KvCache::attend(const ConstView& queries, double scale, const View& out) {
+  attend_part(queries, scale, 0, tokens(), out, {});
+}
+
+void KvCache::attend_part(const ConstView& queries, double scale, std::int64_t first_token,
+                          std::int64_t token_count, const View& out, const View& log_sum_exp) {
+  check_queries(queries, *layer_, kAnyFinite);
+  Extents sides = queries.shape;
+  sides[queries.rank - 1] = layer_->format.dims[kv::kValues];
+  check_writable(out, {"out"});
+  check_sides(out, std::span(sides).first(queries.rank), {"out"});
+  View sums;
+  if (log_sum_exp.rank != 0) {
+    check_writable(log_sum_exp, {"log_sum_exp"});
+    check_sides(log_sum_exp, std::span(sides).first(queries.rank - 1), {"log_sum_exp"});
+    if (log_sum_exp.dtype != DType::f32)
+      fail("log_sum_exp: dtype is ", name_of(log_sum_exp.dtype), ", but must be f32");
+    if (overlaps(out, log_sum_exp)) fail("log_sum_exp: it shares memory with out");
+    sums = with_tokens(with_axis(log_sum_exp, log_sum_exp.rank));
+  }
+  {
+    const FloatMode mode;
+    check("attend", {{"scale", &scale, between(-kLargestValue, kLargestValue)}});
+  }
   if (tokens() == 0) fail("attend: the cache is empty");
-  if (queries.size() > 0) layer_->attend(queries, scale, out);
+  check_tokens(first_token, token_count, tokens());
+  const kv::AttentionCall call = {with_tokens(queries),
+                                  scale,
+                                  {first_token, first_token + token_count},
+                                  with_tokens(out),
+                                  sums};
+  const std::int64_t count = call.queries.shape[1];
+  if (count > tokens())
+    fail("queries: they are of ", count, " tokens, but the cache has ", tokens(), "; append first");
+  if (queries.size() == 0) return;
+  check_held(*layer_, call.range.within({layer_->window_of(tokens() - count).first, tokens()}),
+             "attend");
+  kv::attend(*layer_, call);
 }
 
 void KvCache::read(std::int64_t first_token, const View& keys, const View& values) {
-  check_pair(keys, values, options());
+  check_pair(keys, values, layer_->format);
   check_writable(keys, {"keys"});
   check_writable(values, {"values"});
   if (overlaps(keys, values)) fail("values: they share memory with the keys");
   check_tokens(first_token, keys.shape[1], tokens());
+  check_held(*layer_, {first_token, first_token + keys.shape[1]}, "read");
   if (keys.size() > 0) layer_->read(first_token, {keys, values});
 }
 
 void KvCache::truncate(std::int64_t tokens) {
   check_tokens(0, tokens, layer_->tokens);
+  check_held(*layer_, layer_->window_of(tokens - 1), "truncate");
   layer_->truncate(tokens);
 }
 
 void KvCache::save(const std::filesystem::path& path) const {
   Sink sink(path);
-  layer_->save(sink);
+  kv::save(*layer_, sink);
 }
 
 void KvCache::save(std::span<std::byte> memory) const {
-  Sink sink(memory, layer_->saved_bytes());
-  layer_->save(sink);
+  Sink sink(memory, kv::saved_bytes(*layer_));
+  kv::save(*layer_, sink);
 }
 
-void KvCache::load(const std::filesystem::path& path) {
-  KvCache fresh(options());
-  fresh.layer_->load(Source(path));
-  *this = std::move(fresh);
-}
-
-void KvCache::load(std::span<const std::byte> memory) {
-  KvCache fresh(options());
-  fresh.layer_->load(Source(memory));
-  *this = std::move(fresh);
-}
+void KvCache::load(const std::filesystem::path& path) { layer_ = loaded(*layer_, Source(path)); }
+void KvCache::load(std::span<const std::byte> memory) { layer_ = loaded(*layer_, Source(memory)); }
 
 void KvCache::set_threads(int threads, Executor* executor) {
   KvOptions wanted = options();
   wanted.threads = threads;
   wanted.executor = executor;
-  check("kv", fields_of(bindable(wanted)));
-  layer_->team = Threads(threads, executor);
+  check_kv_options(wanted);
+  layer_->threads = Threads(threads, executor);
   layer_->options = wanted;
 }
 
-std::size_t KvCache::saved_bytes() const { return layer_->saved_bytes(); }
+void KvCache::share_scratch(const KvCache& other) { layer_->scratch = other.layer_->scratch; }
+
+std::size_t KvCache::saved_bytes() const { return kv::saved_bytes(*layer_); }
 std::int64_t KvCache::tokens() const { return layer_->tokens; }
 std::int64_t KvCache::bytes() const { return layer_->bytes(); }
+std::int64_t KvCache::allocated_bytes() const { return layer_->allocated_bytes(); }
 const KvOptions& KvCache::options() const { return layer_->options; }
 
 }  // namespace spanstep

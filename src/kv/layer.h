@@ -1,77 +1,89 @@
-// What a `KvCache` holds.
+// What a `KvCache` holds. Its calls have been checked, and each changes nothing if it throws.
 #pragma once
 
 #include <vector>
 
 #include "base/fields.h"
-#include "base/files.h"
 #include "exec/threads.h"
-#include "kv/page_codec.h"
-#include "spanstep/kv_cache.h"
+#include "kv/open_page.h"
+#include "kv/query_statistics.h"
 
 namespace spanstep::internal {
 
-/// The options that shape what is stored, and then all.
-Fields stored_fields(KvOptions& options);
 Fields fields_of(KvOptions& options);
 
-/// Tokens [first, first + count) that are float32.
-struct ExactRun {
-  std::int64_t first = 0;
-  std::int64_t count = 0;
-};
-
+/// In the order of their numbers, the tokens are: the sinks, those that the window has dropped,
+/// those of the closed pages, and those of the open one.
 struct KvLayer {
-  /// The options have been checked.
-  explicit KvLayer(const KvOptions& o);
+  explicit KvLayer(const KvOptions& checked);
 
-  /// A lane is one head's keys, or its values: 2 * head + side.
-  [[nodiscard]] std::int64_t lanes() const { return 2 * options.kv_heads; }
-  [[nodiscard]] const kv::PageCodec& codec(std::int64_t lane) const { return codecs[lane % 2]; }
-  [[nodiscard]] std::int64_t page_bytes() const {
-    return options.kv_heads * (codecs[0].bytes() + codecs[1].bytes());
-  }
-  [[nodiscard]] std::byte* page_of(const Buffer& page, std::int64_t lane) const {
-    return page.span().data() + lane / 2 * (codecs[0].bytes() + codecs[1].bytes()) +
-           lane % 2 * codecs[0].bytes();
-  }
-
-  /// Page 0 has places for the sinks too, but does not use them.
-  [[nodiscard]] std::int64_t unused_in(std::int64_t page) const {
-    return page == 0 ? options.sink_tokens : 0;
-  }
-
-  /// The sinks, and the open page.
-  [[nodiscard]] std::array<ExactRun, 2> exact_runs() const;
-  [[nodiscard]] std::int64_t exact_stride() const {
-    return round_up(options.head_dim, kernels::kPad);
-  }
-  [[nodiscard]] kernels::Lines exact_rows(std::int64_t lane, std::int64_t token) const;
+  /// Makes a new layer a fork of one with the same options.
+  void take_after(const KvLayer& parent);
 
   void append(const std::array<ConstView, 2>& sides);
-  void read(std::int64_t first, const std::array<View, 2>& sides);
+  /// [query_heads, tokens, head_dim]
+  void observe(const ConstView& queries);
+  void read(std::int64_t first, const std::array<View, 2>& sides) const;
   void truncate(std::int64_t kept);
-  void attend(const ConstView& queries, double scale, const View& out);
+
+  /// The sinks, and the newest tokens.
+  [[nodiscard]] std::array<kv::TokenRange, 2> open_runs() const {
+    return {
+        {{0, std::min(tokens, options.sink_tokens)}, {closed_end, std::max(closed_end, tokens)}}};
+  }
+  /// Where the open page has one of those.
+  [[nodiscard]] std::int64_t slot_of(std::int64_t token) const {
+    return token < options.sink_tokens ? token : options.sink_tokens + token - closed_end;
+  }
+  [[nodiscard]] std::int64_t open_count() const {
+    return open_runs()[0].count() + open_runs()[1].count();
+  }
+
+  [[nodiscard]] kv::TokenRange dropped() const {
+    return {options.sink_tokens, pages.empty() ? closed_end : pages.front().tokens.first};
+  }
+  /// What the query of a token sees, beside the sinks before it.
+  [[nodiscard]] kv::TokenRange window_of(std::int64_t token) const {
+    return {options.window_tokens > 0 ? token + 1 - options.window_tokens : 0, token + 1};
+  }
+  /// Those that hold any of these tokens.
+  [[nodiscard]] std::span<const kv::Page> pages_of(const kv::TokenRange& range) const;
 
   [[nodiscard]] std::int64_t bytes() const;
-  [[nodiscard]] std::int64_t saved_bytes() const;
-  void save(Sink& sink) const;
-  /// Into a layer that is still empty.
-  void load(const Source& source);
+  [[nodiscard]] std::int64_t allocated_bytes() const;
+
+  /// Scratch for a call on `call_tokens` tokens. A step of decoding keeps it for the next; a call
+  /// on more gets it in `temporary`, so that a prompt leaves nothing behind.
+  std::byte* scratch_for(std::int64_t call_tokens, std::int64_t size, Buffer& temporary) const;
 
   KvOptions options;
-  Threads team;
-  kv::Kernels tables;
-  std::array<kv::PageCodec, 2> codecs;
+  Threads threads;
+  kv::PageFormat format;
   std::int64_t tokens = 0;
-  std::vector<Buffer> pages;
-  Buffer exact;  ///< [lanes, sink_tokens + page_tokens, exact_stride]
-  Buffer scratch;
+  std::int64_t closed_end;  ///< Never before the end of the sinks, even while they are to come.
+  std::vector<kv::Page> pages;
+  kv::OpenPage open;
+  kv::QueryStatistics statistics;
+  std::shared_ptr<Buffer> scratch = std::make_shared<Buffer>();
 
  private:
-  /// Calls `body(page, lane, scratch)` for each lane of pages [first, end).
-  template <class Body>
-  void for_each_lane(std::int64_t first, std::int64_t end, Body body);
+  /// Encodes the pages that these further tokens close.
+  [[nodiscard]] std::vector<kv::Page> close_pages(const std::array<ConstView, 2>& sides) const;
+  void copy_open(const kv::TokenRange& run, const kv::OpenPage& to, std::int64_t slot) const;
+  /// Leaves the open page with at least `slots`, and the tokens from `first` on after the sinks.
+  void make_room(std::int64_t first, std::int64_t slots);
+  /// A new open page of `slots`, with the sinks and then the tokens from `first` on.
+  [[nodiscard]] kv::OpenPage reopened(std::int64_t first, std::int64_t slots) const;
 };
+
+/// The queries of one KV head, out of [query_heads, tokens, dim]: token by token, so that
+/// neighbors see nearly the same tokens. Gives one of them, or its place in an output.
+inline kernels::Lines query_line(const ConstView& all, std::int64_t group, std::int64_t head,
+                                 std::int64_t row) {
+  const std::int64_t offset =
+      (head * group + row % group) * all.strides[0] + row / group * all.strides[1];
+  return {static_cast<std::byte*>(const_cast<void*>(all.data)) + offset * size_of(all.dtype),
+          all.dtype, 0, all.strides[2]};
+}
 
 }  // namespace spanstep::internal

@@ -126,7 +126,9 @@ void LutCodec::decode(const LutLayout& shape, const std::uint8_t* codes, const f
     const kernels::Lines copy = {buffer.data(), DType::f32, box.size[2]};
     for (Extents at = box.first; at[0] < box.first[0] + box.size[0]; ++at[0]) {
       decode_page(at, box.size, direct ? lines_at(out, at) : copy);
-      if (!direct) memory.copy(copy, lines_at(out, at), box.size[1], box.size[2]);
+      if (direct) continue;
+      pages.saturate(buffer.data(), box.size[1] * box.size[2], out.dtype);
+      memory.copy(copy, lines_at(out, at), box.size[1], box.size[2]);
     }
   });
 }

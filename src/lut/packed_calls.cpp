@@ -26,6 +26,40 @@ void for_each_block(const PackedPage& page, std::int64_t group, std::int64_t fir
   }
 }
 
+/// A codebook keeps f16's precision, measured by its largest level, only where that one is normal.
+void check_f16_range(std::span<const float> codebooks, const LutLayout& shape) {
+  for (std::int64_t book = 0; book < shape.groups * shape.segments; ++book) {
+    float largest = 0;
+    for (const float level : codebooks.subspan(book * shape.levels, shape.levels))
+      largest = std::max(largest, std::abs(level));
+    if (largest > 65504 || (largest > 0 && largest < 0x1p-14F)) {
+      fail("values: the largest level of group ", book / shape.segments, " in segment ",
+           book % shape.segments, " is ", largest,
+           ", outside f16's 6.1e-05 to 65504; set codebook_dtype to f32");
+    }
+  }
+}
+
+/// Writes a product's sums to `out`, or throws if they have overflowed. Each `run` columns of a row
+/// start `pitch` floats after the last.
+void give_sums(const LutCodec& codec, const char* call, float* sums, std::int64_t run,
+               std::int64_t pitch, const View& out) {
+  const FloatMode mode;
+  const std::int64_t rows = out.shape[0];
+  const std::int64_t runs = divide_up(out.shape[1], run);
+  const auto lines = [&](std::int64_t i) {
+    return kernels::Lines{sums + i * pitch, DType::f32, runs * pitch};
+  };
+  const auto length = [&](std::int64_t i) { return std::min(run, out.shape[1] - i * run); };
+  for (std::int64_t i = 0; i < runs; ++i) {
+    if (!std::isfinite(codec.memory.sum_squares(lines(i), rows, length(i))))
+      fail(call, ": the sums overflow float32");
+  }
+  if (out.dtype != DType::f32) codec.pages.saturate(sums, rows * runs * pitch, out.dtype);
+  for (std::int64_t i = 0; i < runs; ++i)
+    codec.memory.copy(lines(i), lines_at(grid_of(out), {0, 0, i * run}), rows, length(i));
+}
+
 }  // namespace
 
 std::array<float*, 2> LutCodec::stage_product(const Subject& subject, const ConstView& in,
@@ -38,6 +72,7 @@ std::array<float*, 2> LutCodec::stage_product(const Subject& subject, const Cons
   check_finite(in, subject, team, memory);
   if (out.size() == 0) return {};
   float* copy = floats(in.size() + kPad + count * stride);
+  const FloatMode mode;
   if (in.size() > 0)
     memory.copy(lines_at(grid_of(in), {}), {copy, DType::f32, depth}, count, depth);
   std::fill_n(copy + in.size(), kPad + count * stride, 0.0F);
@@ -68,16 +103,11 @@ PackedPage Lut::pack(const ConstView& values) {
                        .segments = narrow(shape.segments)};
   PackedPage page;
   page.words_.resize(header.words());
-  float largest = 0;
-  for (const float level : codebooks) largest = std::max(largest, std::abs(level));
-  if (header.level_type() == DType::f16 &&
-      (largest > 65504 || (largest > 0 && largest < 0x1p-14F))) {
-    fail("values: the largest level is ", largest,
-         ", outside f16's 6.1e-05 to 65504; set codebook_dtype to f32");
-  }
   // Codes are assigned to the levels as they are stored.
   const kernels::Lines stored = {page.words_.data() + PageHeader::kWords, header.level_type()};
   if (!codebooks.empty()) {
+    const FloatMode mode;
+    if (header.level_type() == DType::f16) check_f16_range(codebooks, shape);
     codec_->memory.copy({codebooks.data()}, stored, 1, shape.level_count());
     codec_->memory.copy(stored, {codebooks.data()}, 1, shape.level_count());
   }
@@ -111,6 +141,7 @@ void Lut::unpack(const PackedPage& page, std::int64_t first_token, const View& o
                            codec_->pages.expand(coded, rows + (token - first) * dim + column, dim);
                          });
         }
+        if (out.dtype != DType::f32) codec_->pages.saturate(rows, count * dim, out.dtype);
         codec_->memory.copy({rows, DType::f32, dim},
                             lines_at(grid_of(out), {0, task * kTaskTokens, 0}), count, dim);
       });
@@ -133,7 +164,7 @@ void Lut::scores(const PackedPage& keys, const ConstView& queries, const View& o
                                       });
                      }
                    });
-  codec_->memory.copy({sums, DType::f32, tokens}, lines_at(grid_of(out), {}), count, tokens);
+  give_sums(*codec_, "scores", sums, tokens, tokens, out);
 }
 
 void Lut::mix(const PackedPage& values, const ConstView& weights, const View& out) {
@@ -151,11 +182,8 @@ void Lut::mix(const PackedPage& values, const ConstView& weights, const View& ou
                                       codec_->pages.mix(coded, {left + token, h.tokens, 1}, count,
                                                         right + group * width, stride);
                                     });
-                     const std::int64_t column = group * h.group_size;
-                     codec_->memory.copy({right + group * width, DType::f32, stride},
-                                         lines_at(grid_of(out), {0, 0, column}), count,
-                                         std::min<std::int64_t>(h.group_size, h.dim - column));
                    });
+  give_sums(*codec_, "mix", sums, h.group_size, width, out);
 }
 
 }  // namespace spanstep

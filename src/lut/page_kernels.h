@@ -1,9 +1,10 @@
-// Packed codes, products with them, and the arithmetic of the KV cache.
+// Packed codes, and products with them.
 #pragma once
 
 #include <cstdint>
 
 #include "simd/dispatch.h"
+#include "spanstep/dtype.h"
 
 namespace spanstep::internal::kernels {
 
@@ -30,9 +31,6 @@ struct Factors {
 };
 
 struct PageKernels {
-  /// A divisor of `kPad`. The `width` below need only be a multiple of this.
-  std::int64_t lanes;
-
   /// Fills whole words; bits past the last code are zero.
   void (*pack)(const std::uint8_t* codes, std::int64_t count, int bits, std::uint32_t* words);
   void (*expand)(const Coded& coded, float* out, std::int64_t out_stride);
@@ -43,19 +41,9 @@ struct PageKernels {
   /// contiguous rows.
   void (*score)(const Coded& coded, const Factors& queries, std::int64_t count, float* out,
                 std::int64_t out_stride);
-
-  /// Mixes the `dim` rows of a [dim, width] array by a fixed orthogonal matrix, or by its inverse.
-  void (*rotate)(float* rows, std::int64_t dim, std::int64_t width, bool inverse);
-  /// rows[c][t] = rows[c][t] * factors[c] + offsets[c], either of which may be null.
-  void (*adjust_rows)(float* rows, std::int64_t dim, std::int64_t width, const float* factors,
-                      const float* offsets);
-  /// rows[c][t] *= factors[t]
-  void (*scale_columns)(float* rows, std::int64_t dim, std::int64_t width, const float* factors);
-  /// sums[t] = sum over c of a[c][t] * b[c][t]
-  void (*column_dots)(const float* a, const float* b, std::int64_t dim, std::int64_t width,
-                      float* sums);
-  /// x <- exp(x - top), where top is the greatest of the old one and all x. Returns the sum.
-  float (*soften)(float* scores, std::int64_t count, float* top);
+  /// Brings floats into the finite range of `dtype`, so that a copy to it gives no infinity. They
+  /// need no padding.
+  void (*saturate)(float* values, std::int64_t count, DType dtype);
 };
 
 SPANSTEP_DISPATCH(PageKernels, page_kernels)

@@ -1,174 +1,213 @@
-#include <cmath>
+// Appending, cutting, forking and memory.
+#include <malloc.h>
 
+#include "kv/tokens.h"
 #include "support/allocations.h"
 #include "support/c_api.h"
 #include "support/executors.h"
-#include "support/samples.h"
 #include "support/scratch_folder.h"
-#include "support/tensor.h"
 
 namespace test {
 namespace {
 
 using namespace spanstep;
-using Bytes = std::vector<std::byte>;
 
-/// Keys with offsets and a few wide channels, as real ones have, and plain values.
-struct Tokens {
-  Tokens(const KvOptions& o, std::int64_t count)
-      : keys({o.kv_heads, count, o.head_dim}),
-        values({o.kv_heads, count, o.head_dim}, gaussian(keys.view.size(), 2)) {
-    Values numbers = gaussian(keys.view.size(), 1);
-    for (std::int64_t i = 0; i < std::ssize(numbers); ++i) {
-      const std::int64_t channel = i % o.head_dim;
-      numbers[i] = numbers[i] * (channel % 16 == 3 ? 4.0F : 1.0F) + static_cast<float>(channel % 5);
+TEST_CASE("how tokens and queries arrive, and on which threads, makes no difference") {
+  for (const DType dtype : kDTypes) {
+    const KvOptions options = {.kv_heads = 3,
+                               .head_dim = 40,
+                               .page_tokens = 32,
+                               .sink_tokens = 3,
+                               .threads = 1,
+                               .value_dim = 24,
+                               .open_dtype = dtype,
+                               .draft_tokens = 10};
+    const Tokens tokens(options, 400);
+    // Enough to pass the point where the statistics fade.
+    const Tensor observed({6, dtype == DType::f32 ? 2400 : 400, 40}, {}, DType::bf16);
+    write(observed.view, gaussian(observed.view.size(), 5));
+    const Values queries = gaussian(240, 4);
+    KvCache at_once(options);
+    at_once.observe(observed.view);
+    tokens.append_to(at_once, 0, 400);
+    ThreadExecutor executor;
+    for (const std::int64_t stride : {1, 5, 80}) {
+      KvCache cache(options);
+      cache.set_threads(7, stride == 80 ? &executor : nullptr);
+      for (std::int64_t first = 0; first < observed.view.shape[1]; first += stride)
+        cache.observe(observed.view.slice(1, first, stride));
+      for (std::int64_t first = 0; first < 400; first += stride)
+        tokens.append_to(cache, first, stride);
+      CHECK(bool(saved(cache) == saved(at_once)));
+      CHECK(same_bits(attend(cache, queries, 0.1), attend(at_once, queries, 0.1)));
     }
-    write(keys.view, numbers);
-  }
-
-  explicit Tokens(KvCache& cache) : Tokens(cache.options(), cache.tokens()) {
-    cache.read(0, keys.view, values.view);
-  }
-
-  void append_to(KvCache& cache, std::int64_t first, std::int64_t count) const {
-    cache.append(keys.view.slice(1, first, count), values.view.slice(1, first, count));
-  }
-
-  [[nodiscard]] Values attention(const Values& queries, double scale) const {
-    const auto [heads, tokens, dim] = keys.view.shape;
-    const Values k = keys.values();
-    const Values v = values.values();
-    Values out;
-    for (std::int64_t start = 0; start < std::ssize(queries); start += dim) {
-      const std::int64_t base = start * heads / std::ssize(queries) * tokens * dim;
-      std::vector<double> sums(dim + 1);
-      for (std::int64_t t = 0; t < tokens; ++t) {
-        double score = 0;
-        for (std::int64_t c = 0; c < dim; ++c)
-          score += double{queries[start + c]} * k[base + t * dim + c];
-        const double weight = std::exp(scale * score);
-        for (std::int64_t c = 0; c < dim; ++c) sums[c] += weight * v[base + t * dim + c];
-        sums[dim] += weight;
-      }
-      for (std::int64_t c = 0; c < dim; ++c) out.push_back(static_cast<float>(sums[c] / sums[dim]));
+    const Tensor keys({3, 32, 40}, {}, DType::f32, Layout::column_major);
+    const Tensor values({3, 32, 24}, {}, DType::f32, Layout::spaced);
+    const Tokens decoded(at_once);
+    for (const std::int64_t first : {1, 5, 368}) {
+      at_once.read(first, keys.view, values.view);
+      CHECK(same_bits(Tokens(options, 32, keys.values(), values.values()).run(0, 32),
+                      decoded.run(first, 32)));
     }
-    return out;
-  }
-
-  Tensor keys;
-  Tensor values;
-};
-
-KvCache filled(const KvOptions& options, std::int64_t tokens) {
-  KvCache cache(options);
-  Tokens(options, tokens).append_to(cache, 0, tokens);
-  return cache;
-}
-
-Values attend(KvCache& cache, const Values& queries, double scale) {
-  const std::int64_t dim = cache.options().head_dim;
-  const Tensor out({std::ssize(queries) / dim, dim}, {}, DType::f32, Layout::padded);
-  cache.attend(matrix(queries.data(), out.view.shape[0], dim), scale, out.view);
-  return out.values();
-}
-
-Bytes saved(const KvCache& cache) {
-  Bytes bytes(cache.saved_bytes());
-  cache.save(bytes);
-  return bytes;
-}
-
-TEST_CASE("attention on packed pages equals attention on their decoded values") {
-  for (const Isa isa : available_isas()) {
-    std::int64_t round = 0;
-    for (const std::int64_t dim : {1, 7, 64, 80, 100, 160}) {
-      for (const std::int64_t tokens : {1, 20, 256, 410}) {
-        ++round;
-        KvCache cache = filled({.kv_heads = 2,
-                                .head_dim = dim,
-                                .key_bits = round % 2 == 0 ? 4 : 1 + round / 2 % 8,
-                                .value_bits = round % 3 == 0 ? 4 : 1 + round % 8,
-                                .page_tokens = round % 5 < 2 ? 20 : 128,
-                                .sink_tokens = round % 3,
-                                .isa = isa},
-                               tokens);
-        const Values queries = gaussian(2 * (1 + round % 7) * dim, 3);
-        const double scale = 1 / std::sqrt(dim);
-        CAPTURE(name_of(isa), dim, tokens);
-        CHECK(relative_error(attend(cache, queries, scale), Tokens(cache).attention(queries, scale),
-                             {}) < 1e-4);
-      }
-    }
+    CHECK(relative_error(decoded.run(384, 16), tokens.run(384, 16), {}) <=
+          (dtype == DType::f32 ? 0 : 3e-3));
   }
 }
 
-TEST_CASE("the default codec keeps within 4.5 bits, at the error of a Gaussian's best table") {
-  for (const std::int64_t dim : {64, 80, 100, 128}) {
-    const KvOptions options = {.kv_heads = 1, .head_dim = dim};
-    KvCache cache = filled(options, 1024);
-    const Tokens exact(options, 1024);
-    const Tokens decoded(cache);
-    CAPTURE(dim);
-    CHECK(8 * cache.bytes() <= 9 * 1024 * dim);
-    CHECK(std::pow(relative_error(decoded.values.values(), exact.values.values(), {}), 2) < 0.0100);
-    CHECK(std::pow(distance(decoded.keys.values(), exact.keys.values()), 2) <
-          0.0145 * 1024 * static_cast<double>(dim));
-    CHECK(read(decoded.keys.view.slice(1, 0, 1)) == read(exact.keys.view.slice(1, 0, 1)));
-  }
-}
-
-TEST_CASE("how tokens arrive, and on which threads, makes no difference") {
-  KvOptions options = {
-      .kv_heads = 3, .head_dim = 80, .page_tokens = 32, .sink_tokens = 3, .threads = 1};
-  KvCache at_once = filled(options, 400);
-  const Tokens tokens(options, 400);
-  const Values queries = gaussian(480, 4);
-  ThreadExecutor executor;
-  for (const std::int64_t stride : {1, 5, 80}) {
+TEST_CASE("truncating keeps the earlier tokens as they read, whatever follows") {
+  const KvOptions options = {.kv_heads = 2,
+                             .head_dim = 8,
+                             .key_bits = 3,
+                             .value_bits = 5,
+                             .page_tokens = 16,
+                             .sink_tokens = 2,
+                             .draft_tokens = 4};
+  const Tokens tokens(options, 80);
+  for (const std::int64_t kept : {40, 35, 32, 31, 20, 17, 5, 3, 2, 1, 0}) {
     KvCache cache(options);
-    cache.set_threads(7, stride == 80 ? &executor : nullptr);
-    for (std::int64_t first = 0; first < 400; first += stride)
-      tokens.append_to(cache, first, stride);
-    CHECK(bool(saved(cache) == saved(at_once)));
-    CHECK(same_bits(attend(cache, queries, 0.1), attend(at_once, queries, 0.1)));
-  }
-  const Tensor keys({3, 32, 80}, {}, DType::f32, Layout::column_major);
-  const Tensor values({3, 32, 80}, {}, DType::f32, Layout::spaced);
-  for (const std::int64_t first : {1, 5, 368}) {
-    at_once.read(first, keys.view, values.view);
-    CHECK(same_bits(values.values(), read(Tokens(at_once).values.view.slice(1, first, 32))));
-  }
-  CHECK(read(keys.view.slice(1, 16, 16)) == read(tokens.keys.view.slice(1, 384, 16)));
-}
-
-TEST_CASE("truncating keeps the earlier tokens as they read") {
-  const KvOptions options = {.kv_heads = 2, .head_dim = 8, .page_tokens = 16, .sink_tokens = 2};
-  for (const std::int64_t kept : {40, 35, 32, 20, 5, 1, 0}) {
-    KvCache cache = filled(options, 40);
+    tokens.append_to(cache, 0, 40);
     const Tokens before(cache);
     cache.truncate(kept);
-    CHECK(Tokens(cache).keys.values() == read(before.keys.view.slice(1, 0, kept)));
-    Tokens(options, 40).append_to(cache, kept, 40 - kept);
-    if (kept >= 32 || kept <= 2) CHECK(bool(saved(cache) == saved(filled(options, 40))));
+    CAPTURE(kept);
+    CHECK(Tokens(cache).run(0, kept) == before.run(0, kept));
+    tokens.append_to(cache, kept, 80 - kept);
+    const Tokens after(cache);
+    CHECK(after.run(0, std::min<std::int64_t>(kept, 32)) ==
+          before.run(0, std::min<std::int64_t>(kept, 32)));
+    CHECK(relative_error(after.run(0, 80), tokens.run(0, 80), {}) < 0.12);
+    const Values queries = gaussian(32, 3);
+    CHECK(relative_error(attend(cache, queries, 0.3), after.attention(queries, 1, 0.3).out, {}) <
+          1e-4);
+    if (kept >= 32 || kept <= 2) CHECK(bool(saved(cache) == saved(filled(options, 80))));
   }
 }
 
-TEST_CASE("constant, tiny and huge tokens decode finite and close") {
-  for (const float size : {0.0F, 1e-20F, 9e17F}) {
-    for (const bool constant : {true, false}) {
-      Values numbers(2048, size);
-      for (std::size_t i = 0; !constant && i < numbers.size(); ++i)
-        numbers[i] *= std::sin(static_cast<float>(i * i));
-      KvCache cache({.kv_heads = 1, .head_dim = 64, .page_tokens = 32});
-      cache.append(stack(numbers.data(), 1, 32, 64), stack(numbers.data(), 1, 32, 64));
-      CAPTURE(size, constant);
-      CHECK(relative_error(Tokens(cache).keys.values(), numbers, {}) < (constant ? 1e-3 : 0.12));
+TEST_CASE("a prefix that is reused again and again is quantized once") {
+  const KvOptions options = {.kv_heads = 1, .head_dim = 64};
+  const Tokens more(options, 360, 2);
+  for (const std::int64_t added : {40, 160}) {
+    KvCache cache = filled(options, 360);
+    Bytes once;
+    for (int round = 0; round < 200; ++round) {
+      more.append_to(cache, round, added);
+      cache.truncate(360);
+      if (round == 0) once = saved(cache);
     }
+    CHECK(bool(saved(cache) == once));
+    CHECK(squared_error(Tokens(cache).values.values(), Tokens(options, 360).values.values()) <
+          0.0085);
   }
+}
+
+TEST_CASE("rejected drafts leave no trace") {
+  const KvOptions options = {.kv_heads = 1, .head_dim = 64};
+  const Tokens tokens(options, 300);
+  const Tokens drafts(options, 32, 2);
+  for (const std::int64_t rejected : {8, 32}) {
+    KvCache cache(options);
+    tokens.append_to(cache, 0, 120);
+    for (std::int64_t t = 120; t < 300; ++t) {
+      tokens.append_to(cache, t, 1);
+      drafts.append_to(cache, 0, rejected);
+      cache.truncate(t + 1);
+    }
+    CHECK(bool(saved(cache) == saved(filled(options, 300))));
+  }
+}
+
+TEST_CASE("a page that is cut gives back the memory of the tokens that it loses") {
+  const KvOptions options = {.kv_heads = 2, .head_dim = 64};
+  KvCache cache = filled(options, 160);
+  const std::int64_t whole = cache.allocated_bytes();
+  cache.truncate(17);
+  CHECK(whole - cache.allocated_bytes() > 111 * 256 / 2);
+}
+
+TEST_CASE("forks share their closed pages, and go on like the original on their own threads") {
+  const KvOptions options = {.kv_heads = 2, .head_dim = 64, .threads = 1};
+  const Tokens tokens(options, 2400);
+  const Values queries = gaussian(512, 3);
+  const auto start = [&] {
+    KvCache cache(options);
+    observe(cache, queries);
+    tokens.append_to(cache, 0, 2090);
+    return cache;
+  };
+  const auto go_on = [&](KvCache& cache, std::int64_t kept) {
+    Values out(512);
+    cache.truncate(kept);
+    for (std::int64_t first = 2100; first < 2400; first += 30) {
+      tokens.append_to(cache, first, 30);
+      cache.attend(matrix(queries.data(), 8, 64), 0.1, matrix(out.data(), 8, 64));
+    }
+  };
+  constexpr std::array<std::int64_t, 3> kKept = {2090, 2000, 100};
+  std::vector<KvCache> forks;
+  {
+    const KvCache parent = start();
+    const std::int64_t alone = parent.allocated_bytes();
+    forks.push_back(parent.fork());
+    CHECK(bool(saved(forks[0]) == saved(parent)));
+    const std::int64_t closed = 2047 * 256 / 2;
+    CHECK(parent.allocated_bytes() + forks[0].allocated_bytes() < 2 * alone - closed);
+    forks.push_back(parent.fork());
+    forks.push_back(forks[0].fork());
+  }
+  {
+    std::array<std::jthread, 3> threads;
+    for (int i = 0; i < 3; ++i) threads[i] = std::jthread([&, i] { go_on(forks[i], kKept[i]); });
+  }
+  for (int i = 0; i < 3; ++i) {
+    KvCache alone = start();
+    go_on(alone, kKept[i]);
+    CHECK(bool(saved(forks[i]) == saved(alone)));
+  }
+}
+
+TEST_CASE(
+    "with a 16-bit open page the heap holds 5.5 bits a value at 4,096 tokens, and 4.9 at 16,384") {
+  const KvOptions options = {.kv_heads = 2, .head_dim = 64, .threads = 1, .open_dtype = DType::f16};
+  const Tokens tokens(options, 256);
+  const Tensor queries({8, 256, 64}, gaussian(8 * 256 * 64, 3));
+  const Tensor out({8, 256, 64});
+  const auto heap = [] { return static_cast<double>(mallinfo2().uordblks + mallinfo2().hblkhd); };
+  const double before = heap();
+  KvCache cache(options);
+  CHECK(cache.allocated_bytes() < 4096);
+  cache.observe(queries.view);
+  for (const auto& [count, most] : {std::pair(4096, 5.5), {16384, 4.9}}) {
+    // The last ones come singly, so that the open page grows to its full size.
+    while (cache.tokens() < count)
+      tokens.append_to(cache, 0, cache.tokens() + 256 < count ? 256 : 1);
+    cache.attend(queries.view.slice(1, 0, 20), 0.1, out.view.slice(1, 0, 20));
+    cache.attend(queries.view.slice(1, 0, 1), 0.1, out.view.slice(1, 0, 1));
+    const double grown = heap() - before;
+    const auto reported = static_cast<double>(cache.allocated_bytes());
+    CHECK(8 * reported / (256.0 * count) <= most);
+    // A sanitizer has a heap of its own, which glibc does not count.
+    if (grown > 0) CHECK(std::abs(grown / reported - 1) < 0.02);
+  }
+}
+
+TEST_CASE("caches that share scratch hold it once") {
+  const KvOptions options = {.kv_heads = 2, .head_dim = 64, .threads = 1};
+  const Values queries = gaussian(512, 3);
+  KvCache first = filled(options, 200);
+  KvCache second = filled(options, 200);
+  const std::int64_t idle = first.allocated_bytes();
+  const Values want = attend(first, queries, 0.1);
+  const std::int64_t scratch = first.allocated_bytes() - idle;
+  second.share_scratch(first);
+  second.load(saved(first));
+  CHECK(same_bits(attend(second, queries, 0.1), want));
+  CHECK(scratch > 1000);
+  CHECK(first.allocated_bytes() + second.allocated_bytes() <= 2 * idle + scratch);
+  first = KvCache(options);
+  CHECK(same_bits(attend(second, queries, 0.1), want));
 }
 
 TEST_CASE("bad input and a lack of memory leave the cache unchanged") {
-  const KvOptions options = {.kv_heads = 2, .head_dim = 4, .page_tokens = 4};
+  const KvOptions options = {.kv_heads = 2, .head_dim = 4, .page_tokens = 4, .draft_tokens = 1};
   KvCache cache = filled(options, 6);
   const Bytes before = saved(cache);
   const Tokens more(options, 9);
@@ -184,49 +223,48 @@ TEST_CASE("bad input and a lack of memory leave the cache unchanged") {
   check_error([&] { attend(cache, Values(12), 1); }, {"3 heads", "kv_heads"});
   check_error([&] { attend(cache, Values(8, 3e38F), 10); }, {"overflow"});
   check_error([&] { attend(cache, Values(8), NAN); }, {"scale is nan"});
+  check_error([] { KvCache({.kv_heads = 1, .head_dim = 4, .open_dtype = DType::f64}); },
+              {"open_dtype", "f32, bf16, f16"});
+  check_error([] { KvCache({}); }, {"kv_heads is 0"});
   check_error([] { KvCache({.head_dim = 4}); }, {"kv_heads is 0"});
   check_error([] { KvCache({.kv_heads = 1, .head_dim = 4, .sink_tokens = 128}); },
               {"sink_tokens is 128"});
+  check_error([&] { attend(cache, Values(56), 1, 7); }, {"7 tokens", "has 6"});
+  check_error([&] { observe(cache, Values(8, 1e16F)); }, {"queries", "below 1e+15"});
+  const Tensor both({2, 4});
+  const auto part = [&](std::int64_t count, const View& sums) {
+    cache.attend_part(both.view, 1, 0, count, both.view, sums);
+  };
+  check_error([&] { part(7, {}); }, {"7 tokens"});
+  check_error([&] { part(6, Tensor({3}).view); }, {"log_sum_exp", "[3]", "[2]"});
+  check_error([&] { part(6, Tensor({2}, {}, DType::f16).view); }, {"log_sum_exp", "f32"});
+  check_error([&] { cache.append(more.keys.view, more.values.view.slice(2, 0, 3)); },
+              {"values", "[2, 9, 4]"});
+  check_error(
+      [&] {
+        more.append_to(*std::make_unique<KvCache>(
+                           KvOptions{.kv_heads = 2, .head_dim = 4, .open_dtype = DType::f16}),
+                       0, 9);
+      },
+      {"65520", "open_dtype"});
   KvCache empty(options);
   check_error([&] { attend(empty, Values(8), 1); }, {"empty"});
-  for (std::int64_t allowed = 0; cache.tokens() == 6; ++allowed) {
-    CHECK(bool(saved(cache) == before));
-    try {
-      with_allocation_limit(allowed, [&] { more.append_to(cache, 0, 8); });
-    } catch (const std::exception&) {
-      CHECK(cache.tokens() == 6);
+  CHECK(bool(saved(cache) == before));
+  const auto starve = [&](const std::function<void()>& call) {
+    const Bytes start = saved(cache);
+    for (std::int64_t allowed = 0;; ++allowed) {
+      try {
+        with_allocation_limit(allowed, call);
+        return allowed;
+      } catch (const std::exception&) {
+        CHECK(bool(saved(cache) == start));
+      }
     }
-  }
-}
-
-TEST_CASE("a saved cache loads whole or not at all") {
-  const KvOptions options = {.kv_heads = 1, .head_dim = 6, .key_bits = 3, .page_tokens = 4};
-  KvCache source = filled(options, 10);
-  const Bytes bytes = saved(source);
-  KvCache target = filled(options, 3);
-  for (std::size_t at = 0; at < bytes.size(); ++at) {
-    check_error([&] { target.load(std::span(bytes).first(at)); }, {"cut short"},
-                ErrorCode::corrupt);
-    Bytes damaged = bytes;
-    damaged[at] ^= std::byte{0x40};
-    CHECK_THROWS_AS(target.load(damaged), Error);
-  }
-  CHECK(target.tokens() == 3);
-  check_error([&] { KvCache({.kv_heads = 1, .head_dim = 6}).load(bytes); }, {"key_bits is 3"},
-              ErrorCode::mismatch);
-  target.load(bytes);
-  CHECK(same_bits(attend(target, Values(6, 1), 1), attend(source, Values(6, 1), 1)));
-}
-
-TEST_CASE("the stored cache of version 1 opens") {
-  // Element i of its keys was sin(i), and of its values cos(i).
-  KvCache cache({.kv_heads = 2, .head_dim = 6, .key_bits = 8, .value_bits = 7, .page_tokens = 4});
-  cache.load(SPANSTEP_TEST_DATA "/kv_v1.bin");
-  REQUIRE(cache.tokens() == 10);
-  const Values keys = Tokens(cache).keys.values();
-  const Values values = Tokens(cache).values.values();
-  for (int i = 0; i < 120; ++i)
-    CHECK(std::hypot(keys[i] - std::sin(i), values[i] - std::cos(i)) < 0.04);
+  };
+  CHECK(starve([&] { cache.observe(both.view); }) > 0);
+  CHECK(starve([&] { more.append_to(cache, 0, 8); }) > 0);
+  CHECK(starve([&] { cache.truncate(6); }) > 0);
+  CHECK(starve([&] { cache.load(before); }) > 0);
 }
 
 TEST_CASE("the cache works from C") {
@@ -259,20 +297,26 @@ TEST_CASE("the cache works from C") {
   ok(spanstep_kv_load_memory(kv, bytes.data(), count));
   ok(spanstep_kv_tokens(kv, &count));
   CHECK(count == 1);
-}
 
-TEST_CASE("the stored caches of version 1 with real heads open on every instruction set") {
-  for (const std::int64_t dim : {64, 80, 128}) {
-    for (const Isa isa : available_isas()) {
-      INFO(dim << " on " << name_of(isa));
-      KvCache cache({.kv_heads = 1, .head_dim = dim, .isa = isa});
-      cache.load(SPANSTEP_TEST_DATA "/kv_v1_" + std::to_string(dim) + ".bin");
-      REQUIRE(cache.tokens() == 133);
-      // One wrong sign in the rotation would take the error past 0.19.
-      CHECK(relative_error(Tokens(cache).keys.values(), sample_values(133 * dim, 1), {}) < 0.1);
-      CHECK(relative_error(Tokens(cache).values.values(), sample_values(133 * dim, 2), {}) < 0.1);
-    }
-  }
+  spanstep_kv* fork = nullptr;
+  ok(spanstep_kv_observe(kv, &views[1]));
+  ok(spanstep_kv_fork(kv, &fork));
+  ok(spanstep_kv_share_scratch(fork, kv));
+  ok(spanstep_kv_allocated_bytes(fork, &count));
+  CHECK(count > 16);
+  float sum = 0;
+  const spanstep_view sums = spanstep_flat(&sum, SPANSTEP_F32, 1);
+  ok(spanstep_kv_attend_part(fork, &views[1], 1, 0, 1, &views[1], &sums));
+  CHECK(sum == 11);
+  ok(spanstep_kv_attend_part(fork, &views[1], 1, 0, 0, &views[1], nullptr));
+  CHECK(out == Values{0, 0, 3, 4});
+  spanstep_kv_destroy(fork);
+  refused(spanstep_kv_share_scratch(kv, nullptr), "other");
+  refused(spanstep_kv_create(R"({"kv_heads": 1, "head_dim": 2, "page_tokens": 1})", &fork),
+          "sink_tokens must be below page_tokens");
+  create(spanstep_kv_create, spanstep_kv_destroy,
+         R"({"kv_heads": 1, "head_dim": 2, "value_dim": 3, "open_dtype": "bf16", "draft_tokens": 4,
+             "window_tokens": 4096, "soft_cap": 50})");
 }
 
 }  // namespace

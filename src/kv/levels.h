@@ -1,0 +1,16 @@
+// What a cache's codes stand for.
+#pragma once
+
+#include <span>
+
+#include "kv/kernels.h"
+
+namespace spanstep::internal::kv {
+
+/// Those of a new cache.
+kernels::KvLevels curve_levels(std::int64_t bits);
+
+/// Those of a saved one, which keeps its own. The table ascends, and has 2^bits entries.
+kernels::KvLevels stored_levels(std::span<const float> table);
+
+}  // namespace spanstep::internal::kv
