@@ -1,6 +1,6 @@
 #include "demo/compression.h"
 
-#include <spanstep/lut.h>
+#include <spanstep/kv_cache.h>
 
 #include <cstdio>
 #include <mutex>
@@ -10,33 +10,40 @@ namespace {
 
 struct Totals {
   double values = 0;
-  double bits = 0;
+  double bytes = 0;
   std::array<double, 2> error = {};  ///< Squared, of keys and of values.
   std::array<double, 2> signal = {};
 };
 
-/// Replaces one window's keys and values by their quantized selves. Each head's are one page.
+/// Replaces one window's keys and values by what a cache gives back. The window is one page.
 void round_trip(float* qkv, const Shape& shape, std::int64_t bits, Totals& totals,
                 std::mutex& lock) {
-  spanstep::Lut lut({.bits = bits, .group_size = shape.head_width(), .threads = 1});
-  Eigen::Map<Matrix<float>> all(qkv, shape.context, 3 * shape.width);
-  for (int part = 0; part < 2; ++part) {
-    auto block = all.middleCols((part + 1) * shape.width, shape.width);
-    const Matrix<float> before = block;
-    const spanstep::View pages =
-        spanstep::strided(block.data(), 3, {shape.heads, shape.context, shape.head_width()},
-                          {shape.head_width(), 3 * shape.width, 1});
-    const spanstep::LutLayout layout = lut.layout(pages);
-    std::vector<std::uint8_t> codes(layout.code_count());
-    std::vector<float> codebooks(layout.level_count());
-    lut.quantize(pages, codes, codebooks);
-    lut.dequantize(codes, codebooks, pages);
+  spanstep::KvCache cache({.kv_heads = shape.heads,
+                           .head_dim = shape.head_width(),
+                           .key_bits = bits,
+                           .value_bits = bits,
+                           .page_tokens = shape.context,
+                           .sink_tokens = 0,
+                           .threads = 1,
+                           .draft_tokens = 0});
+  const auto heads_of = [&](int part) {
+    return spanstep::strided(qkv + part * shape.width, 3,
+                             {shape.heads, shape.context, shape.head_width()},
+                             {shape.head_width(), 3 * shape.width, 1});
+  };
+  const Eigen::Map<Matrix<float>> after(qkv, shape.context, 3 * shape.width);
+  const Matrix<float> before = after;
+  cache.observe(heads_of(0));
+  cache.append(heads_of(1), heads_of(2));
+  cache.read(0, heads_of(1), heads_of(2));
 
-    const std::scoped_lock held(lock);
-    totals.values += static_cast<double>(before.size());
-    totals.bits += static_cast<double>(bits * layout.code_count() + 32 * layout.level_count());
-    totals.error[part] += (block - before).squaredNorm();
-    totals.signal[part] += before.squaredNorm();
+  const std::scoped_lock held(lock);
+  totals.values += static_cast<double>(2 * shape.context * shape.width);
+  totals.bytes += static_cast<double>(cache.bytes());
+  for (int side = 0; side < 2; ++side) {
+    const std::int64_t first = (side + 1) * shape.width;
+    totals.error[side] += (after - before).middleCols(first, shape.width).squaredNorm();
+    totals.signal[side] += before.middleCols(first, shape.width).squaredNorm();
   }
 }
 
@@ -50,15 +57,14 @@ void print_compression(Model& model, const Batch& validation) {
     std::mutex lock;
     const double loss = model.loss(
         validation, [&](float* qkv) { round_trip(qkv, model.shape, bits, totals, lock); });
-    const double per_value = totals.bits / totals.values;
+    const double per_value = 8 * totals.bytes / totals.values;
     std::printf("%4d  %10.2f  %10.1f%%  %9.2e  %11.2e  %+11.4f\n", bits, per_value,
                 100 * per_value / 32, totals.error[0] / totals.signal[0],
                 totals.error[1] / totals.signal[1], loss - exact);
   }
   std::printf(
-      "Sizes count codes at their width in bits, and float32 codebooks. Errors are squared, over "
-      "the\n"
-      "squared values.\n");
+      "Sizes count each page's codes and statistics, which weigh less in larger heads and pages.\n"
+      "Errors are squared, over the squared values.\n");
 }
 
 }  // namespace demo

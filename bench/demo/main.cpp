@@ -92,7 +92,7 @@ void compare(std::span<char*> arguments) {
   std::printf("Rules for matrices leave the embeddings, gains and head to adamw at %g.\n", partner.rate());
   std::printf("Losses are in nats per byte. The curves are in %s\n", plot.c_str());
 
-  std::printf("\nKeys and values of the %s model, with a codebook per head and window:\n",
+  std::printf("\nKeys and values of the %s model, in a KvCache with a page for each window:\n",
               list[winner].name.c_str());
   print_compression(best, validation);
 }

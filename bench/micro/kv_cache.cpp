@@ -31,17 +31,33 @@ struct Filled {
 
 void add_kv_cache() {
   for (const std::int64_t at_once : {1, 2048}) {
-    add("kv/append/" + std::to_string(at_once) + "_at_once", false,
-        [=](benchmark::State& state, const Setup& setup) {
-          Filled f(setup, 4, 2048);
-          measure(state, setup, f.work(4), [&] {
-            f.cache.truncate(0);
-            for (std::int64_t first = 0; first < 2048; first += at_once) {
-              f.cache.append(f.view.slice(1, first, at_once), f.view.slice(1, first, at_once));
-            }
+    for (const std::string kind : {"append", "append_with_feedback", "observe_and_append"}) {
+      add("kv/" + kind + "/" + std::to_string(at_once) + "_at_once", false,
+          [=](benchmark::State& state, const Setup& setup) {
+            Filled f(setup, 4, 2048);
+            Array numbers(4 * f.view.size());
+            const View queries = stack(numbers.floats(), 4 * kHeads, 2048, kHeadDim);
+            if (kind != "append") f.cache.observe(queries);
+            const bool observes = kind == "observe_and_append";
+            measure(state, setup, f.work(4), [&] {
+              f.cache.truncate(0);
+              for (std::int64_t first = 0; first < 2048; first += at_once) {
+                if (observes) f.cache.observe(queries.slice(1, first, at_once));
+                f.cache.append(f.view.slice(1, first, at_once), f.view.slice(1, first, at_once));
+              }
+            });
           });
-        });
+    }
   }
+  add("kv/prefill", false, [](benchmark::State& state, const Setup& setup) {
+    Filled f(setup, 4, 4096);
+    Array out(4 * kHeads * 256 * kHeadDim);
+    const double values = f.work(0).values;
+    measure(state, setup, {values, 256 * 8 * values, Limit::multiplying}, [&] {
+      f.cache.attend(stack(f.array.floats(), 4 * kHeads, 256, kHeadDim), 0.1,
+                     stack(out.floats(), 4 * kHeads, 256, kHeadDim));
+    });
+  });
   add("kv/read", false, [](benchmark::State& state, const Setup& setup) {
     Filled f(setup, 4, 2048);
     Array values(f.view.size());

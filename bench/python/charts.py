@@ -34,9 +34,9 @@ def ratio_chart(title: str, bars: dict[str, float]) -> str:
 
 def error_chart(panels: dict[str, Points]) -> str:
     """Error, on a log scale, against bits per value. Labels stand in a column, set apart."""
-    parts = []
+    parts, left = [], 60
     for index, (title, points) in enumerate(panels.items()):
-        left = 60 + 480 * index
+        parts.append(f"<g transform='translate({480 * (index % 2)} {440 * (index // 2)})'>")
         logs = {name: math.log10(max(error, 1e-12)) for name, (_, error) in points.items()}
         low, high = math.floor(min(logs.values())), math.floor(max(logs.values())) + 1
         decade = 340 / (high - low)
@@ -60,4 +60,5 @@ def error_chart(panels: dict[str, Points]) -> str:
                 f"<path d='M{x:.1f} {y:.1f} L{label_x:.1f} {label_y:.1f}' stroke='#8886'/>",
                 text(label_x + 3, label_y + 4, name),
             ]
-    return picture(20 + 480 * len(panels), 430, parts)
+        parts.append("</g>")
+    return picture(20 + 480 * min(2, len(panels)), 440 * math.ceil(len(panels) / 2), parts)

@@ -1,7 +1,9 @@
-"""Round trips of one layer's [heads, tokens, dim] keys and values, each with its bits per value."""
+"""Causal attention of one layer through each codec, as if the model decoded token by token."""
 
 import ctypes
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,33 +11,113 @@ import torch
 from binding import Handle, address
 
 PAGE_TOKENS = 128
-SINK_TOKENS = 1
-
-Pair = tuple[torch.Tensor, torch.Tensor]
-Codec = Callable[[torch.Tensor, torch.Tensor], tuple[Pair, float]]
-OneSided = Callable[[torch.Tensor], tuple[torch.Tensor, float]]
+DRAFT_TOKENS = 32
 
 
-def cache(library: ctypes.CDLL, bits: int, k: torch.Tensor, v: torch.Tensor) -> tuple[Pair, float]:
-    heads, _, dim = k.shape
-    out, size = (torch.empty(k.shape), torch.empty(v.shape)), ctypes.c_int64()
-    with Handle(library, "kv", kv_heads=heads, head_dim=dim, key_bits=bits, value_bits=bits) as kv:
-        kv("append", k, v)
-        kv("read", 0, *out)
-        kv("bytes", ctypes.pointer(size))
-    return out, 8 * size.value / (2 * k.numel())
+@dataclass
+class Layer:
+    """Scaled queries, keys and values, each [heads, tokens, dim]."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    window: int = 0
+
+    @property
+    def sinks(self) -> int:
+        """A cache's window always sees its sinks, and a model's window does not."""
+        return 0 if self.window else 1
+
+    def attend(self, first: int, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        """With the queries from `first` up to the last of these keys."""
+        end = keys.shape[1]
+        age = torch.arange(first, end)[:, None] - torch.arange(end)
+        seen = (age >= 0) & (age < (self.window or end))
+        batch = self.q[None, :, first:end], keys[None], values[None]
+        attention = torch.nn.functional.scaled_dot_product_attention
+        return attention(*batch, seen, scale=1, enable_gqa=True)[0]
+
+    def exact(self) -> torch.Tensor:
+        return self.attend(0, self.k, self.v)
+
+    def closings(self) -> range:
+        """The tokens whose arrival closes a page."""
+        return range(PAGE_TOKENS + DRAFT_TOKENS - 1, self.k.shape[1], PAGE_TOKENS)
 
 
-def plain(library: ctypes.CDLL, fit: str, x: torch.Tensor) -> tuple[torch.Tensor, float]:
+# Each gives its result and the bits that a value of a closed page takes where no window
+# frees any.
+Codec = Callable[[Layer], tuple[torch.Tensor, float]]
+RoundTrip = Callable[[torch.Tensor], tuple[torch.Tensor, float]]
+
+
+def number(cache: Handle, name: str) -> int:
+    result = ctypes.c_int64()
+    cache(name, ctypes.pointer(result))
+    return result.value
+
+
+def through_cache(
+    library: ctypes.CDLL, bits: int, observe: bool, layer: Layer
+) -> tuple[torch.Tensor, float]:
+    """Between two closings the cache's codes do not change, so one call serves those tokens."""
+    heads, tokens, dim = layer.k.shape
+    out, starts, sizes = torch.empty(layer.q.shape), [0, *layer.closings()], []
+    options = {"kv_heads": heads, "head_dim": dim, "key_bits": bits, "value_bits": bits}
+    with Handle(
+        library, "kv", **options, sink_tokens=layer.sinks, window_tokens=layer.window
+    ) as kv:
+        observed = 0
+        for first, end in zip(starts, [*starts[1:], tokens], strict=True):
+            if observe:
+                kv("observe", layer.q[:, observed : first + 1])
+                observed = first + 1
+            kv("append", layer.k[:, first:end], layer.v[:, first:end])
+            kv("attend", layer.q[:, first:end], 1.0, out[:, first:end])
+            sizes.append(number(kv, "bytes"))
+    return out, 8 * (sizes[2] - sizes[1]) / (2 * heads * PAGE_TOKENS * dim)
+
+
+def through_rival(keys: RoundTrip, values: RoundTrip, layer: Layer) -> tuple[torch.Tensor, float]:
+    """The sinks and the open page are exact, as in the cache, and the sinks are out of any fit."""
+    tokens, closed = layer.k.shape[1], PAGE_TOKENS * len(layer.closings())
+
+    def decoded(round_trip: RoundTrip, x: torch.Tensor) -> tuple[torch.Tensor, float]:
+        hidden = torch.cat([x[:, layer.sinks : 2 * layer.sinks], x[:, layer.sinks : closed]], 1)
+        result, bits = round_trip(hidden)
+        result[:, : layer.sinks] = x[:, : layer.sinks]
+        return result, bits
+
+    (k, key_bits), (v, value_bits) = decoded(keys, layer.k), decoded(values, layer.v)
+    starts, parts = [0, *layer.closings()], []
+    for pages, (first, end) in enumerate(zip(starts, [*starts[1:], tokens], strict=True)):
+        coded = pages * PAGE_TOKENS
+        seen_keys = torch.cat([k[:, :coded], layer.k[:, coded:end]], 1)
+        seen_values = torch.cat([v[:, :coded], layer.v[:, coded:end]], 1)
+        parts.append(layer.attend(first, seen_keys, seen_values))
+    return torch.cat(parts, 1), (key_bits + value_bits) / 2
+
+
+def codebook(library: ctypes.CDLL, x: torch.Tensor) -> tuple[torch.Tensor, float]:
     pages = x.reshape(-1, PAGE_TOKENS, x.shape[-1]).clone()
     counts = ctypes.c_int64(), ctypes.c_int64()
-    with Handle(library, "lut", bits=4, group_size=32, fit=fit) as lut:
+    with Handle(library, "lut", bits=4, group_size=32, fit="density") as lut:
         lut("sizes", pages, *map(ctypes.pointer, counts))
         codes, books = torch.empty(counts[0].value, dtype=torch.uint8), torch.empty(counts[1].value)
         lut("quantize", pages, address(codes), address(books))
         books = books.half().float()
         lut("dequantize", address(codes), address(books), pages)
     return pages.view(x.shape), (4 * codes.numel() + 16 * books.numel()) / x.numel()
+
+
+def kivi(axis: int, x: torch.Tensor) -> tuple[torch.Tensor, float]:
+    """Liu et al.: 16 even levels from the least to the greatest of each 64 along an axis."""
+    size = math.gcd(64, x.shape[axis])
+    groups = x.unflatten(axis, (-1, size))
+    low, high = groups.aminmax(dim=axis + 1, keepdim=True)
+    zero, step = low.half().float(), ((high - low) / 15).half().float()
+    codes = ((groups - zero) / step).nan_to_num(0).round().clamp(0, 15)
+    return (codes * step + zero).flatten(axis, axis + 1), 4 + 32 / size
 
 
 def q4_0(x: torch.Tensor) -> tuple[torch.Tensor, float]:
@@ -61,23 +143,16 @@ def rotated_q4_0(x: torch.Tensor) -> tuple[torch.Tensor, float]:
     return (decoded @ hadamard).view(x.shape), bits
 
 
-def both_sides(one: OneSided, k: torch.Tensor, v: torch.Tensor) -> tuple[Pair, float]:
-    """Keeps the sink tokens exact, as the cache does, and out of any fit."""
-
-    def side(x: torch.Tensor) -> tuple[torch.Tensor, float]:
-        hidden = torch.cat([x[:, SINK_TOKENS : 2 * SINK_TOKENS], x[:, SINK_TOKENS:]], 1)
-        decoded, bits = one(hidden)
-        decoded[:, :SINK_TOKENS] = x[:, :SINK_TOKENS]
-        return decoded, bits + 32 * SINK_TOKENS / x.shape[1]
-
-    (keys, bits), (values, _) = side(k), side(v)
-    return (keys, values), bits
-
-
 def all_codecs(library: ctypes.CDLL) -> dict[str, Codec]:
-    one_sided: dict[str, OneSided] = {
-        f"fit {fit}": partial(plain, library, fit) for fit in ("quantile", "density", "optimal")
+    codecs: dict[str, Codec] = {
+        f"KvCache {bits} bits": partial(through_cache, library, bits, True) for bits in (2, 3, 4)
     }
-    one_sided |= {"Q4_0": q4_0, "rotated Q4_0": rotated_q4_0, "Q8_0": q8_0}
-    codecs: dict[str, Codec] = {f"KvCache {n} bits": partial(cache, library, n) for n in (2, 3, 4)}
-    return codecs | {name: partial(both_sides, one) for name, one in one_sided.items()}
+    codecs["KvCache 4 bits, no observe"] = partial(through_cache, library, 4, False)
+    codecs["KIVI"] = partial(through_rival, partial(kivi, 1), partial(kivi, 2))
+    both_sides: dict[str, RoundTrip] = {
+        "rotated Q4_0": rotated_q4_0,
+        "Q4_0": q4_0,
+        "Lut": partial(codebook, library),
+        "Q8_0": q8_0,
+    }
+    return codecs | {name: partial(through_rival, one, one) for name, one in both_sides.items()}
