@@ -1,4 +1,4 @@
-"""Runs clang-tidy on sources: tidy.py COMPILE_COMMANDS WORK_FOLDER FILE ...
+"""Runs clang-tidy on sources: tidy.py COMPILE_COMMANDS[:MORE] WORK_FOLDER FILE ...
 
 Nearly all of its time goes into system headers, so the files of a folder that share their flags are
 checked as one unit. If a unit has a finding, or its files' private names clash, each is checked
@@ -51,12 +51,14 @@ def check_unit(unit: Path, files: list[Path], flags: str) -> str:
     return "".join(findings(file, flags) for file in files)
 
 
-def main(database: Path, folder: Path, files: list[Path]) -> int:
-    flags = flags_by_file(database)
+def main(databases: str, folder: Path, files: list[Path]) -> int:
+    flags: dict[Path, str] = {}
+    for database in databases.split(":"):
+        flags |= flags_by_file(Path(database))
     units: dict[tuple[Path, str], list[Path]] = defaultdict(list)
     for file in files:
         if file not in flags:
-            sys.exit(f"{file} has no compile command in {database}")
+            sys.exit(f"{file} has no compile command in {databases}")
         alone = file.suffix == ".c" or STANDS_ALONE.search(file.read_text())
         units[file if alone else file.parent, flags[file]].append(file)
     folder.mkdir(exist_ok=True)
@@ -71,5 +73,5 @@ def main(database: Path, folder: Path, files: list[Path]) -> int:
 
 
 if __name__ == "__main__":
-    paths = [Path(argument).resolve() for argument in sys.argv[1:]]
-    sys.exit(main(paths[0], paths[1], paths[2:]))
+    paths = [Path(argument).resolve() for argument in sys.argv[2:]]
+    sys.exit(main(sys.argv[1], paths[0], paths[1:]))

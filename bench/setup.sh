@@ -59,6 +59,7 @@ need_python() {
   [ "$(cat "$env/packages" 2>/dev/null)" = "$*" ] && return 0
   need python3=python3
   python3 -c 'import ensurepip' 2>/dev/null || need 'python3-venv=/usr/lib/python3*/ensurepip'
+  need "python3-dev=$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h"
   echo "Installing $* for Python" >&2
   python3 -m venv "$env"
   "$env/bin/pip" install --quiet --disable-pip-version-check "$@" >&2

@@ -1,7 +1,6 @@
 """Runs the attention of real language models through the KV cache, and through its rivals."""
 
 import argparse
-import ctypes
 import math
 import statistics
 import sys
@@ -11,12 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import spanstep
 import torch
 import transformers
 
-from binding import Handle
 from charts import Points, error_chart
-from kv_codecs import Codec, Layer, all_codecs, number
+from kv_codecs import Codec, Layer, all_codecs
 
 ROOT = Path(__file__).resolve().parents[2]
 MODELS = [
@@ -123,7 +122,7 @@ def evaluate(name: str, text: str, most_windows: int, codecs: dict[str, Codec]) 
     return {row: (t.bits, t.error()) for row, t in tallies.items()}
 
 
-def print_memory(library: ctypes.CDLL) -> None:
+def print_memory() -> None:
     """Of a cache that observes, and has just decoded a token of four query heads a KV head."""
     lengths, heads = (256, 1024, 4096, 16384), 8
     print(f"Allocated bits a value, with {heads} KV heads\n")
@@ -131,18 +130,17 @@ def print_memory(library: ctypes.CDLL) -> None:
     print("| --- " * (2 + len(lengths)) + "|")
     for dim, dtype in (64, "f32"), (64, "f16"), (128, "f32"), (128, "f16"):
         queries, cells = torch.randn(4 * heads, dim), []
-        with Handle(library, "kv", kv_heads=heads, head_dim=dim, open_dtype=dtype) as cache:
-            cache("observe", queries)
-            for length in lengths:
-                cache("append", *torch.randn(2, heads, length - number(cache, "tokens"), dim))
-                cache("attend", queries, 1.0, torch.empty_like(queries))
-                cells.append(8 * number(cache, "allocated_bytes") / (2 * heads * length * dim))
+        cache = spanstep.KvCache(kv_heads=heads, head_dim=dim, open_dtype=dtype)
+        cache.observe(queries)
+        for length in lengths:
+            cache.append(*torch.randn(2, heads, length - cache.tokens, dim))
+            cache.attend(queries, 1.0)
+            cells.append(8 * cache.allocated_bytes / (2 * heads * length * dim))
         print(f"| {dim} | {dtype} | " + " | ".join(f"{bits:.2f}" for bits in cells) + " |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/run kv", description=__doc__)
-    parser.add_argument("library", help=argparse.SUPPRESS)
     parser.add_argument("--text", type=Path, metavar="FILE", help="the manual, if not given")
     parser.add_argument(
         "--model", action="append", help="a name on the Hugging Face hub, or a folder"
@@ -158,12 +156,11 @@ def main() -> None:
     except OSError as error:
         parser.error(str(error))
     torch.set_grad_enabled(False)
-    library = ctypes.CDLL(args.library)
-    print_memory(library)
+    print_memory()
     panels = {}
     for name in args.model or MODELS:
         try:
-            panels[name] = evaluate(name, text, args.windows, all_codecs(library))
+            panels[name] = evaluate(name, text, args.windows, all_codecs())
         except OSError as error:
             print(f"{name} is left out: {error}", file=sys.stderr)
     if not panels:

@@ -1,14 +1,12 @@
 """Causal attention of one layer through each codec, as if the model decoded token by token."""
 
-import ctypes
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import spanstep
 import torch
-
-from binding import Handle, address
 
 PAGE_TOKENS = 128
 DRAFT_TOKENS = 32
@@ -51,30 +49,20 @@ Codec = Callable[[Layer], tuple[torch.Tensor, float]]
 RoundTrip = Callable[[torch.Tensor], tuple[torch.Tensor, float]]
 
 
-def number(cache: Handle, name: str) -> int:
-    result = ctypes.c_int64()
-    cache(name, ctypes.pointer(result))
-    return result.value
-
-
-def through_cache(
-    library: ctypes.CDLL, bits: int, observe: bool, layer: Layer
-) -> tuple[torch.Tensor, float]:
+def through_cache(bits: int, observe: bool, layer: Layer) -> tuple[torch.Tensor, float]:
     """Between two closings the cache's codes do not change, so one call serves those tokens."""
     heads, tokens, dim = layer.k.shape
     out, starts, sizes = torch.empty(layer.q.shape), [0, *layer.closings()], []
-    options = {"kv_heads": heads, "head_dim": dim, "key_bits": bits, "value_bits": bits}
-    with Handle(
-        library, "kv", **options, sink_tokens=layer.sinks, window_tokens=layer.window
-    ) as kv:
-        observed = 0
-        for first, end in zip(starts, [*starts[1:], tokens], strict=True):
-            if observe:
-                kv("observe", layer.q[:, observed : first + 1])
-                observed = first + 1
-            kv("append", layer.k[:, first:end], layer.v[:, first:end])
-            kv("attend", layer.q[:, first:end], 1.0, out[:, first:end])
-            sizes.append(number(kv, "bytes"))
+    options = {"key_bits": bits, "value_bits": bits, "sink_tokens": layer.sinks}
+    cache = spanstep.KvCache(kv_heads=heads, head_dim=dim, window_tokens=layer.window, **options)
+    observed = 0
+    for first, end in zip(starts, [*starts[1:], tokens], strict=True):
+        if observe:
+            cache.observe(layer.q[:, observed : first + 1])
+            observed = first + 1
+        cache.append(layer.k[:, first:end], layer.v[:, first:end])
+        out[:, first:end] = torch.from_numpy(cache.attend(layer.q[:, first:end], 1.0))
+        sizes.append(cache.bytes)
     return out, 8 * (sizes[2] - sizes[1]) / (2 * heads * PAGE_TOKENS * dim)
 
 
@@ -98,16 +86,12 @@ def through_rival(keys: RoundTrip, values: RoundTrip, layer: Layer) -> tuple[tor
     return torch.cat(parts, 1), (key_bits + value_bits) / 2
 
 
-def codebook(library: ctypes.CDLL, x: torch.Tensor) -> tuple[torch.Tensor, float]:
-    pages = x.reshape(-1, PAGE_TOKENS, x.shape[-1]).clone()
-    counts = ctypes.c_int64(), ctypes.c_int64()
-    with Handle(library, "lut", bits=4, group_size=32, fit="density") as lut:
-        lut("sizes", pages, *map(ctypes.pointer, counts))
-        codes, books = torch.empty(counts[0].value, dtype=torch.uint8), torch.empty(counts[1].value)
-        lut("quantize", pages, address(codes), address(books))
-        books = books.half().float()
-        lut("dequantize", address(codes), address(books), pages)
-    return pages.view(x.shape), (4 * codes.numel() + 16 * books.numel()) / x.numel()
+def codebook(x: torch.Tensor) -> tuple[torch.Tensor, float]:
+    pages = x.reshape(-1, PAGE_TOKENS, x.shape[-1])
+    lut = spanstep.Lut(bits=4, group_size=32, fit="density")
+    codes, books = lut.quantize(pages)
+    decoded = torch.from_numpy(lut.dequantize(codes, books.astype("float16"), pages.shape))
+    return decoded.view(x.shape), (4 * codes.size + 16 * books.size) / x.numel()
 
 
 def kivi(axis: int, x: torch.Tensor) -> tuple[torch.Tensor, float]:
@@ -143,16 +127,16 @@ def rotated_q4_0(x: torch.Tensor) -> tuple[torch.Tensor, float]:
     return (decoded @ hadamard).view(x.shape), bits
 
 
-def all_codecs(library: ctypes.CDLL) -> dict[str, Codec]:
+def all_codecs() -> dict[str, Codec]:
     codecs: dict[str, Codec] = {
-        f"KvCache {bits} bits": partial(through_cache, library, bits, True) for bits in (2, 3, 4)
+        f"KvCache {bits} bits": partial(through_cache, bits, True) for bits in (2, 3, 4)
     }
-    codecs["KvCache 4 bits, no observe"] = partial(through_cache, library, 4, False)
+    codecs["KvCache 4 bits, no observe"] = partial(through_cache, 4, False)
     codecs["KIVI"] = partial(through_rival, partial(kivi, 1), partial(kivi, 2))
     both_sides: dict[str, RoundTrip] = {
         "rotated Q4_0": rotated_q4_0,
         "Q4_0": q4_0,
-        "Lut": partial(codebook, library),
+        "Lut": codebook,
         "Q8_0": q8_0,
     }
     return codecs | {name: partial(through_rival, one, one) for name, one in both_sides.items()}

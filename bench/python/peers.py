@@ -6,10 +6,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+os.environ["KMP_BLOCKTIME"] = "5"  # Milliseconds that idle threads spin; by default, past a turn.
+
+import spanstep
 import torch
 
 import ggml
-from binding import Handle
 from charts import ratio_chart
 from timing import Action, race
 
@@ -70,27 +72,22 @@ def ggml_adamw(folder: Path, shapes: Shapes, threads: int) -> Action:
     return context.runner(steps, threads)
 
 
-def spanstep(handle: Handle, rule: str, shapes: Shapes) -> Action:
-    tensors = parameters(shapes)
-    handle("add_group", {"rule": rule, "weight_decay": 0.01}, None)
-    for index, tensor in enumerate(tensors):
-        handle("add_param", 0, f"matrix{index}", tensor, None)
-        handle("set_grad", index, tensor.grad)
-
-    def step(alive: object = tensors) -> None:
-        handle("step", None, None)
-
-    return step
+def our_step(rule: spanstep.Rule, shapes: Shapes, **options: Any) -> Action:
+    optimizer = spanstep.Optimizer(**options)
+    group = optimizer.add_group(rule)
+    for index, tensor in enumerate(parameters(shapes)):
+        optimizer.add(group, f"matrix{index}", tensor, tensor.grad)
+    return optimizer.step
 
 
-def attention(cache: Handle, folder: Path | None, threads: int) -> tuple[dict[str, Action], int]:
+def attention(folder: Path | None, threads: int) -> tuple[Action, dict[str, Action], int]:
     """One decoding step of 32 query heads on 8 KV heads, and the cached values that it reads."""
     keys, values = torch.randn(2, 8, 16384, 128)
-    queries, out, scale = torch.randn(32, 128), torch.empty(32, 128), 128**-0.5
-    cache("append", keys, values)
+    queries, scale = torch.randn(32, 128), 128**-0.5
+    cache = spanstep.KvCache(kv_heads=8, head_dim=128, threads=threads)
+    cache.append(keys, values)
     sdpa = torch.nn.functional.scaled_dot_product_attention
     actions: dict[str, Action] = {
-        "spanstep": lambda: cache("attend", queries, scale, out),
         "PyTorch in float32": lambda: sdpa(queries.view(1, 8, 4, 128), keys[None], values[None]),
     }
     if folder:
@@ -98,54 +95,54 @@ def attention(cache: Handle, folder: Path | None, threads: int) -> tuple[dict[st
         inputs = context.tensor(queries[:, None]), context.q4_0(keys), context.q4_0(values)
         result = context("flash_attn_ext", *inputs, None, *map(ctypes.c_float, (scale, 0, 0)))
         actions["ggml on Q4_0"] = context.runner([result], threads)
-    return actions, 2 * keys.numel()
+    return lambda: cache.attend(queries, scale), actions, 2 * keys.numel()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/run peers", description=__doc__)
-    parser.add_argument("library", help=argparse.SUPPRESS)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--ggml", type=Path, metavar="FOLDER", help="that holds libggml-cpu.so")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="for the ratios, as SVG")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    library = ctypes.CDLL(args.library)
     ratios: dict[str, float] = {}
 
-    def compare(job: str, actions: dict[str, Action], values: int) -> None:
-        seconds = race(actions)
-        for name, time in seconds.items():
-            ratio = time / seconds["spanstep"]
-            print(f"{job:22} {name:32} {1e9 * time / values:10.3f} {ratio:8.2f}x", flush=True)
-            # Where a CPU emulates bf16, or calls dominate, a ratio would dwarf all the others.
-            if name != "spanstep" and ratio < 10:
+    def compare(job: str, ours: Action, peers: dict[str, Action], values: int) -> None:
+        for name, theirs in peers.items():
+            mine, other, ratio = race(ours, theirs)
+            times = f"{1e9 * mine / values:8.3f} {1e9 * other / values:8.3f}"
+            print(f"{job:22} {name:28} {times} {ratio:7.2f}x", flush=True)
+            if ratio < 10:  # Where calls dominate, a ratio would dwarf all the others.
                 ratios[f"{job}: {name}"] = ratio
 
-    def contest(job: str, rule: str, shapes: Shapes, peers: dict[str, Action], **more: Any) -> None:
-        options = {"threads": args.threads, "check_finite": False} | more
-        with Handle(library, "optimizer", **options) as handle:
-            ours = {"spanstep": spanstep(handle, rule, shapes)}
-            compare(job, ours | peers, sum(rows * columns for rows, columns in shapes))
+    def contest(
+        job: str, rule: spanstep.Rule, shapes: Shapes, peers: dict[str, Action], **options: Any
+    ) -> None:
+        ours = our_step(rule, shapes, threads=args.threads, **options)
+        compare(job, ours, peers, sum(rows * columns for rows, columns in shapes))
 
-    print(f"PyTorch {torch.__version__}, {args.threads} threads")
-    print(f"{'job':22} {'program':32} {'ns/value':>10} {'ratio':>9}")
-    large, small = 4 * BLOCK, 1000 * [(1, 256)]
+    print(f"PyTorch {torch.__version__}, {args.threads} threads; times are in ns a value")
+    print(f"{'job':22} {'peer':28} {'ours':>8} {'theirs':>8} {'ratio':>8}")
+    large, small, adamw = 4 * BLOCK, 1000 * [(1, 256)], spanstep.AdamW(weight_decay=0.01)
     peers = {"PyTorch fused": torch_adamw(large)}
+    contest("AdamW, guard off", adamw, large, peers, check_finite=False)
     if folder := ggml.find(args.ggml):
         peers["ggml"] = ggml_adamw(folder, large, args.threads)
     else:
         print("ggml is left out: install llama-cpp-python, or give --ggml FOLDER")
-    contest("AdamW", "adamw", large, peers)
+    contest("AdamW", adamw, large, peers)
     peers = {"PyTorch clip and fused": torch_adamw(large, clips=True)}
-    contest("AdamW with clipping", "adamw", large, peers, check_finite=True, max_grad_norm=1)
-    contest("AdamW, 1000 x 256", "adamw", small, {"PyTorch fused": torch_adamw(small)})
-    contest("Muon", "muon", BLOCK, {"PyTorch in float32": torch_muon_in_float32(BLOCK)})
-    if hasattr(torch.optim, "Muon"):
-        square = BLOCK[1:2]
-        peers = {"torch.optim.Muon (bf16)": torch.optim.Muon(parameters(square)).step}
-        contest("Muon, 768 x 768", "muon", square, peers)
-    with Handle(library, "kv", kv_heads=8, head_dim=128, threads=args.threads) as cache:
-        compare("Attention", *attention(cache, folder, args.threads))
+    contest("AdamW with clipping", adamw, large, peers, max_grad_norm=1)
+    contest("AdamW, 1000 x 256", adamw, small, {"PyTorch fused": torch_adamw(small)})
+    peers = {"PyTorch": torch.optim.Adafactor(parameters(large)).step}
+    contest("Adafactor", spanstep.Adafactor(), large, peers)
+    peers = {"PyTorch in float32": torch_muon_in_float32(BLOCK)}
+    # PyTorch's own Muon is in bf16, and a hundred times slower on a CPU that emulates that.
+    if hasattr(torch.optim, "Muon") and "bf16" in Path("/proc/cpuinfo").read_text():
+        peers["torch.optim.Muon"] = torch.optim.Muon(parameters(BLOCK)).step
+    contest("Muon", spanstep.Muon(), BLOCK, peers)
+    contest("Muon in i16", spanstep.Muon(arithmetic="i16"), BLOCK, peers)
+    compare("Attention", *attention(folder, args.threads))
     if args.chart:
         args.chart.write_text(ratio_chart("A peer's time for a step, over spanstep's", ratios))
 

@@ -1,22 +1,26 @@
 """Side-by-side timing on a noisy machine."""
 
-import math
+import statistics
 import time
 from collections.abc import Callable
 
 Action = Callable[[], object]
 
 
-def race(actions: dict[str, Action], rounds: int = 3) -> dict[str, float]:
-    """The seconds of each action's fastest run. They take turns, a third of a second at a time."""
-    best = dict.fromkeys(actions, math.inf)
-    for turn in range(rounds):
-        for name, action in actions.items():
-            if turn > 0 and best[name] > 5:
-                continue  # So slow that noise does not matter.
-            time.sleep(0.2)  # Until the last one's OpenMP threads have stopped spinning.
-            end = time.perf_counter() + 0.33
-            while (start := time.perf_counter()) < end:
-                action()
-                best[name] = min(best[name], time.perf_counter() - start)
-    return best
+def turn(action: Action) -> float:
+    """The median of as many runs as fit in a tenth of a second."""
+    time.sleep(0.04)  # Until the last one's threads have stopped spinning.
+    times: list[float] = []
+    while sum(times) < 0.1:
+        start = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def race(ours: Action, theirs: Action, rounds: int = 21) -> tuple[float, float, float]:
+    """Our seconds, theirs, and theirs over ours: each a median over pairs of turns."""
+    ours(), theirs()
+    pairs = [(turn(ours), turn(theirs)) for _ in range(rounds)]
+    mine, other = map(statistics.median, zip(*pairs, strict=True))
+    return mine, other, statistics.median(b / a for a, b in pairs)

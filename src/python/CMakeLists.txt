@@ -1,0 +1,19 @@
+# The Python package. pip configures this folder, which builds the library as a subproject.
+cmake_minimum_required(VERSION 3.21)
+project(spanstep_python LANGUAGES C CXX)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+add_subdirectory(../.. library EXCLUDE_FROM_ALL)
+
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp tables.cpp)
+target_include_directories(_core PRIVATE ..)
+target_link_libraries(_core PRIVATE spanstep::spanstep)
+
+# The stubs of the rules and recipes come from the library's tables, as their classes do.
+add_custom_command(TARGET _core POST_BUILD VERBATIM
+                   COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/write_stubs.py
+                           $<TARGET_FILE_DIR:_core> ${CMAKE_CURRENT_BINARY_DIR})
+install(TARGETS _core DESTINATION spanstep)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/rules.pyi ${CMAKE_CURRENT_BINARY_DIR}/recipes.pyi
+        DESTINATION spanstep)

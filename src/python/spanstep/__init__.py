@@ -1,0 +1,22 @@
+"""Modern optimizers and a quantized KV cache for the CPU, on NumPy and DLPack arrays.
+
+opt = spanstep.Optimizer(max_grad_norm=1.0)
+group = opt.add_group(spanstep.Muon(lr=0.02))
+opt.add(group, "w", w, dw)
+opt.step()
+"""
+
+from . import _core
+from . import recipes as recipes
+from ._kv_cache import KvCache as KvCache
+from ._lut import Lut as Lut
+from ._lut import PackedPage as PackedPage
+from ._optimizer import Optimizer as Optimizer
+from ._optimizer import RecipeGroups as RecipeGroups
+from ._optimizer import StepReport as StepReport
+from ._options import Recipe as Recipe
+from ._options import Rule as Rule
+from ._options import schedule as schedule
+from .rules import *  # noqa: F403
+
+__version__ = _core.version()

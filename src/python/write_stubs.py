@@ -1,0 +1,32 @@
+"""Writes rules.pyi and recipes.pyi: write_stubs.py FOLDER_OF_CORE OUTPUT_FOLDER"""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+HEAD = """from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ._options import {base}
+"""
+
+
+def stub(base: str, entry: dict[str, Any]) -> str:
+    options = "".join(f"    {name}: {kind} = ...\n" for name, kind, _ in entry["options"])
+    return f"\n@dataclass(kw_only=True, frozen=True)\nclass {entry['class']}({base}):\n{options}"
+
+
+def main(core: str, output: Path) -> None:
+    sys.path.insert(0, core)
+    for kind, entries in json.loads(importlib.import_module("_core").option_tables()).items():
+        base = kind.title()
+        classes = "".join(stub(base, entry) for entry in entries)
+        names = f"\n__all__ = {[entry['class'] for entry in entries]}\n"
+        (output / f"{kind}s.pyi").write_text(HEAD.format(base=base) + names + classes)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
