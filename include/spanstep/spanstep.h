@@ -1,4 +1,5 @@
-// The whole C++ interface, except spanstep/eigen.h and spanstep/mpi.h.
+// The whole C++ interface, except the headers that need another library: eigen.h, ensmallen.h,
+// ggml.h and mpi.h.
 #pragma once
 
 #include "spanstep/array.h"

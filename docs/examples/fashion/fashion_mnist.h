@@ -63,13 +63,17 @@ static inline int step_count(int argc, char** argv) {
   exit(2);
 }
 
-/* Uniform, and the same on every call with the same layer. */
-static inline void first_weights(float* weights, int layer) {
-  uint32_t state = 1 + layer;
-  for (int i = 0; i < kWidths[layer] * kWidths[layer + 1]; ++i) {
+/* The same on every call with the same seed. */
+static inline void fill_uniform(float* weights, int count, int fan_in, int seed) {
+  uint32_t state = 1 + seed;
+  for (int i = 0; i < count; ++i) {
     state = state * 1664525U + 1013904223U;
-    weights[i] = ((float)(state >> 8) / (1 << 23) - 1) * sqrtf(3.0F / (float)kWidths[layer]);
+    weights[i] = ((float)(state >> 8) / (1 << 23) - 1) * sqrtf(3.0F / (float)fan_in);
   }
+}
+
+static inline void first_weights(float* weights, int layer) {
+  fill_uniform(weights, kWidths[layer] * kWidths[layer + 1], kWidths[layer], layer);
 }
 
 static inline int best_class(const float* scores) {
@@ -106,6 +110,11 @@ static inline int report_gap(const float* ours, const float* theirs, int steps) 
   printf("the two Adams' losses differ by at most %.1e over 50 steps, and their means by %.1e\n",
          early, overall);
   return early < 5e-3 && overall < 1e-2;
+}
+
+static inline int report_resume(int same) {
+  printf("a run resumed from its checkpoint has %s bits\n", same ? "the same" : "OTHER");
+  return same;
 }
 /* NOLINTEND(modernize-*) */
 

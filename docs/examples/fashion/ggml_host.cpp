@@ -1,11 +1,8 @@
-// ggml does the forward and backward pass and owns the moments. spanstep is a custom operation
-// that ggml's own threads call, with no barrier between them.
-#include <ggml-backend.h>
-#include <ggml.h>
-#include <spanstep/spanstep.h>
+// ggml does the forward and backward pass, and spanstep steps its parameters on ggml's own threads.
+#include <spanstep/ggml.h>
+#include <spanstep/schedule.h>
 
 #include <algorithm>
-#include <deque>
 #include <optional>
 #include <vector>
 
@@ -15,137 +12,168 @@ namespace {
 
 constexpr int kThreads = 2;
 
-/// ggml lists axes innermost first, with strides in bytes.
-spanstep::View view_of(const ggml_tensor* t) {
-  const auto stride = [&](int axis) {
-    return static_cast<std::int64_t>(t->nb[axis] / sizeof(float));
-  };
-  return spanstep::strided(static_cast<float*>(t->data), 2, {t->ne[1], t->ne[0]},
-                           {stride(1), stride(0)});
-}
+/// One of two models, with its graph.
+struct Model {
+  explicit Model(bool is_mlp) {
+    scores = is_mlp ? mlp() : mixer();
+    loss = ggml_cross_entropy_loss(context, scores, wanted);
+    ggml_set_loss(loss);
+    ggml_build_forward_expand(graph, loss);
+    ggml_build_backward_expand(context, graph, nullptr);
+    ggml_graph_reset(graph);
+  }
+  Model(const Model&) = delete;
+  ~Model() { ggml_free(context); }
 
-struct StepOperation {
-  StepOperation(ggml_context* context, const spanstep::Rule& wanted, ggml_tensor* weights)
-      : rule(wanted), state(rule, view_of(weights)) {
-    for (auto& [name, view] : state.tensors())
-      view = view_of(ggml_set_zero(ggml_dup_tensor(context, weights)));
-    scratch.assign(kThreads,
-                   std::vector<std::byte>(scratch_bytes(rule, view_of(weights), {.threads = 1})));
+  ggml_tensor* parameter(const std::string& name, const std::vector<std::int64_t>& sides,
+                         int seed) {
+    ggml_tensor* tensor = ggml_set_zero(
+        ggml_new_tensor(context, GGML_TYPE_F32, static_cast<int>(sides.size()), sides.data()));
+    if (sides.size() > 1)
+      fill_uniform(ggml_get_data_f32(tensor), static_cast<int>(ggml_nelements(tensor)),
+                   static_cast<int>(sides[0]), seed);
+    ggml_set_param(parameters.emplace_back(ggml_set_name(tensor, name.c_str())));
+    return tensor;
   }
 
-  static void run(ggml_tensor* weights, const ggml_tensor* /*same*/, const ggml_tensor* gradient,
-                  int thread, int threads, void* data) noexcept {
-    auto& op = *static_cast<StepOperation*>(data);
-    static_cast<void>(update(op.rule, view_of(weights), view_of(gradient), op.state,
-                             op.scratch[thread], op.step,
-                             {.lr_scale = op.lr_scale,
-                              .check_finite = false,
-                              .threads = 1,
-                              .part = thread,
-                              .parts = threads}));
+  ggml_tensor* linear(const std::string& name, ggml_tensor* x, int width, int seed) {
+    return ggml_add(context, ggml_mul_mat(context, parameter(name, {x->ne[0], width}, seed), x),
+                    parameter(name + ".bias", {width}, 0));
   }
 
-  spanstep::Rule rule;
-  spanstep::State state;
-  std::vector<std::vector<std::byte>> scratch;
-  std::int64_t step = 0;
-  double lr_scale = 1;
-};
+  ggml_tensor* mlp() {
+    ggml_tensor* x = ggml_relu(context, linear("first", input, kHidden, 0));
+    return linear("head", ggml_relu(context, linear("second", x, kHidden, 1)), kClasses, 2);
+  }
 
-/// With no rule for the hidden matrices, ggml's own AdamW steps everything.
-bool train(const char* name, const std::optional<spanstep::Rule>& hidden, ggml_backend_t cpu,
-           const Images& images, const Images& test, std::vector<float>& losses) {
+  /// Each quarter of the image has a matrix of its own, in a stack.
+  ggml_tensor* mixer() {
+    ggml_tensor* quarters =
+        ggml_permute(context, ggml_reshape_3d(context, input, kPixels / 4, 4, kBatch), 0, 2, 1, 3);
+    ggml_tensor* x = ggml_mul_mat(context, parameter("quarters", {kPixels / 4, 24, 4}, 3),
+                                  ggml_cont(context, quarters));
+    ggml_tensor* sum = ggml_view_2d(context, x, 24, kBatch, x->nb[1], 0);
+    for (int quarter = 1; quarter < 4; ++quarter)
+      sum = ggml_add(context, sum,
+                     ggml_view_2d(context, x, 24, kBatch, x->nb[1], quarter * x->nb[2]));
+    return linear("head", ggml_rms_norm(context, ggml_silu(context, sum), 1e-5F), kClasses, 4);
+  }
+
+  float run(ggml_backend_t cpu, const Images& images, int first) const {
+    std::copy_n(images.pixels + first * kPixels, kBatch * kPixels, ggml_get_data_f32(input));
+    float* one_hot = ggml_get_data_f32(ggml_set_zero(wanted));
+    for (int i = 0; i < kBatch; ++i)
+      one_hot[i * kClasses + static_cast<int>(images.labels[first + i])] = 1;
+    ggml_backend_graph_compute(cpu, graph);
+    return *ggml_get_data_f32(loss);
+  }
+
+  /// ggml's own AdamW, for comparison. Its gradients are aliases without a history.
+  [[nodiscard]] ggml_cgraph* own_adamw(ggml_tensor* scalars) const {
+    ggml_cgraph* step = ggml_new_graph(context);
+    for (ggml_tensor* weights : parameters) {
+      const auto zeros = [&] { return ggml_set_zero(ggml_dup_tensor(context, weights)); };
+      ggml_tensor* gradient = zeros();
+      gradient->data = ggml_graph_get_grad(graph, weights)->data;
+      ggml_build_forward_expand(
+          step, ggml_opt_step_adamw(context, weights, gradient, zeros(), zeros(), scalars));
+    }
+    return step;
+  }
+
   ggml_context* context = ggml_init({64 << 20, nullptr, false});
   ggml_tensor* input = ggml_new_tensor_2d(context, GGML_TYPE_F32, kPixels, kBatch);
   ggml_tensor* wanted = ggml_new_tensor_2d(context, GGML_TYPE_F32, kClasses, kBatch);
+  ggml_cgraph* graph = ggml_new_graph_custom(context, GGML_DEFAULT_GRAPH_SIZE, true);
   std::vector<ggml_tensor*> parameters;
-  ggml_tensor* scores = input;
-  for (int l = 0; l < kLayers; ++l) {
-    ggml_tensor* matrix = ggml_new_tensor_2d(context, GGML_TYPE_F32, kWidths[l], kWidths[l + 1]);
-    ggml_tensor* bias = ggml_set_zero(ggml_new_tensor_1d(context, GGML_TYPE_F32, kWidths[l + 1]));
-    first_weights(ggml_get_data_f32(matrix), l);
-    for (ggml_tensor* tensor : {matrix, bias}) ggml_set_param(parameters.emplace_back(tensor));
-    scores = ggml_add(
-        context, ggml_mul_mat(context, matrix, l > 0 ? ggml_relu(context, scores) : scores), bias);
-  }
-  ggml_tensor* loss = ggml_cross_entropy_loss(context, scores, wanted);
-  ggml_set_loss(loss);
-  ggml_cgraph* learn = ggml_new_graph_custom(context, GGML_DEFAULT_GRAPH_SIZE, true);
-  ggml_build_forward_expand(learn, loss);
-  ggml_build_backward_expand(context, learn, nullptr);
-  ggml_graph_reset(learn);
+  ggml_tensor* scores;
+  ggml_tensor* loss;
+};
 
-  // A graph of its own, so that it can be timed. Its gradients are aliases without a history.
-  ggml_cgraph* step_graph = ggml_new_graph(context);
-  ggml_tensor* adam = ggml_new_tensor_1d(context, GGML_TYPE_F32, 7);
-  std::deque<StepOperation> operations;
-  for (ggml_tensor* weights : parameters) {
-    ggml_tensor* gradient = ggml_dup_tensor(context, weights);
-    gradient->data = ggml_graph_get_grad(learn, weights)->data;
-    const auto zeros = [&] { return ggml_set_zero(ggml_dup_tensor(context, weights)); };
-    if (hidden)
-      operations.emplace_back(context, weights->ne[1] == kHidden ? *hidden : spanstep::AdamW{},
-                              weights);
-    ggml_build_forward_expand(
-        step_graph, hidden
-                        ? ggml_map_custom2_inplace(context, weights, gradient, StepOperation::run,
-                                                   kThreads, &operations.back())
-                        : ggml_opt_step_adamw(context, weights, gradient, zeros(), zeros(), adam));
-  }
+struct Task {
+  ggml_backend_t cpu;
+  Images images;
+  Images test;
+  int steps;
+};
 
-  const auto run_batch = [&](const Images& from, int first) {
-    std::copy_n(from.pixels + first * kPixels, kBatch * kPixels, ggml_get_data_f32(input));
-    float* one_hot = ggml_get_data_f32(ggml_set_zero(wanted));
-    for (int i = 0; i < kBatch; ++i)
-      one_hot[i * kClasses + static_cast<int>(from.labels[first + i])] = 1;
-    ggml_backend_graph_compute(cpu, learn);
-  };
-  const int steps = static_cast<int>(losses.size());
+/// With no rule for the hidden matrices, ggml's own AdamW steps everything. A run with no name
+/// starts halfway, from the `checkpoint` that the last one left. Gives the losses, and exits unless
+/// it has learned.
+std::vector<float> train(const char* name, bool is_mlp, const std::optional<spanstep::Rule>& hidden,
+                         const Task& task, std::vector<std::byte>& checkpoint) {
+  const Model model(is_mlp);
+  spanstep::ggml::Threads threads(task.cpu, kThreads);
+  spanstep::Optimizer optimizer({.executor = &threads});
+  spanstep::ggml::add(optimizer,
+                      {optimizer.add_group(hidden.value_or(spanstep::AdamW{})),
+                       optimizer.add_group(spanstep::AdamW{})},
+                      model.graph,
+                      [](const ggml_tensor* tensor) { return tensor->ne[1] == kClasses; });
+  ggml_tensor* scalars = ggml_new_tensor_1d(model.context, GGML_TYPE_F32, 7);
+  ggml_cgraph* own_adamw = model.own_adamw(scalars);
+
+  const int half = task.steps / 2;
+  if (name == nullptr) optimizer.load(checkpoint, {.weights = true});
+  std::vector<float> losses;
   double spent = 0;
-  for (int step = 1; step <= steps; ++step) {
-    run_batch(images, (step - 1) % (kTrainImages / kBatch) * kBatch);
-    losses[step - 1] = *ggml_get_data_f32(loss);
-    const double scale = spanstep::LinearSchedule{.total_steps = steps}(step - 1);
-    const std::array scalars = {
-        1e-3 * scale, 0.9, 0.999, 1e-8, 0.0, 1 / (1 - pow(0.9, step)), 1 / (1 - pow(0.999, step))};
-    std::ranges::copy(scalars, ggml_get_data_f32(adam));
-    for (StepOperation& op : operations) std::tie(op.step, op.lr_scale) = std::pair(step, scale);
+  for (int step = name == nullptr ? half : 0; step < task.steps; ++step) {
+    if (step == half) {
+      checkpoint.resize(optimizer.checkpoint_bytes({.weights = true}));
+      optimizer.save(checkpoint, {.weights = true});
+    }
+    losses.push_back(model.run(task.cpu, task.images, step % (kTrainImages / kBatch) * kBatch));
+    const double scale = spanstep::LinearSchedule{.total_steps = task.steps}(step);
+    std::ranges::copy(std::array{1e-3 * scale, 0.9, 0.999, 1e-8, 0.0, 1 / (1 - pow(0.9, step + 1)),
+                                 1 / (1 - pow(0.999, step + 1))},
+                      ggml_get_data_f32(scalars));
     spent -= seconds();
-    ggml_backend_graph_compute(cpu, step_graph);
+    if (hidden) {
+      optimizer.step({.lr_scale = scale});
+    } else {
+      ggml_backend_graph_compute(task.cpu, own_adamw);
+    }
     spent += seconds();
   }
+  if (name == nullptr) return losses;
 
   int right = 0;
   for (int i = 0; i < kTestImages; ++i) {
-    if (i % kBatch == 0) run_batch(test, i);
-    right += best_class(ggml_get_data_f32(scores) + i % kBatch * kClasses) ==
-                     static_cast<int>(test.labels[i])
+    if (i % kBatch == 0) model.run(task.cpu, task.test, i);
+    right += best_class(ggml_get_data_f32(model.scores) + i % kBatch * kClasses) ==
+                     static_cast<int>(task.test.labels[i])
                  ? 1
                  : 0;
   }
-  ggml_free(context);
-  return report_run(name, right, spent, steps) != 0;
+  if (report_run(name, right, spent, task.steps) == 0) exit(1);
+  return losses;
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  const int steps = step_count(argc, argv);
-  const Images images = read_images("train", kTrainImages);
-  const Images test = read_images("t10k", kTestImages);
   ggml_backend_load_all();
-  ggml_backend_t cpu = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr);
-  ggml_backend_reg_t module = ggml_backend_dev_backend_reg(ggml_backend_get_device(cpu));
+  const Task task = {ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr),
+                     read_images("train", kTrainImages), read_images("t10k", kTestImages),
+                     step_count(argc, argv)};
+  ggml_backend_reg_t module = ggml_backend_dev_backend_reg(ggml_backend_get_device(task.cpu));
   reinterpret_cast<ggml_backend_set_n_threads_t>(
-      ggml_backend_reg_get_proc_address(module, "ggml_backend_set_n_threads"))(cpu, kThreads);
+      ggml_backend_reg_get_proc_address(module, "ggml_backend_set_n_threads"))(task.cpu, kThreads);
 
-  std::vector<float> theirs(steps);
-  std::vector<float> ours(steps);
-  const bool good = train("ggml AdamW", {}, cpu, images, test, theirs) &&
-                    train("spanstep AdamW", spanstep::AdamW{}, cpu, images, test, ours) &&
-                    report_gap(ours.data(), theirs.data(), steps) != 0 &&
-                    train("spanstep Muon", spanstep::Muon{}, cpu, images, test, ours) &&
-                    train("spanstep RMNP", spanstep::Rmnp{}, cpu, images, test, ours);
-  ggml_backend_free(cpu);
+  bool good = true;
+  std::vector<std::byte> checkpoint;
+  for (const bool is_mlp : {true, false}) {
+    puts(is_mlp ? "An MLP" : "A stack of matrices on the image's quarters");
+    const std::vector<float> theirs = train("ggml AdamW", is_mlp, {}, task, checkpoint);
+    const std::vector<float> ours =
+        train("spanstep AdamW", is_mlp, spanstep::AdamW{}, task, checkpoint);
+    good &= report_gap(ours.data(), theirs.data(), task.steps) != 0;
+    const std::vector<float> whole =
+        train("spanstep Muon", is_mlp, spanstep::Muon{}, task, checkpoint);
+    const std::vector<float> resumed = train(nullptr, is_mlp, spanstep::Muon{}, task, checkpoint);
+    good &=
+        report_resume(std::equal(resumed.rbegin(), resumed.rend(), whole.rbegin()) ? 1 : 0) != 0;
+  }
+  ggml_backend_free(task.cpu);
   return good ? 0 : 1;
 }

@@ -1,118 +1,137 @@
-// mlpack 4.7 trains the MLP on float matrices, with spanstep as an ensmallen update policy.
-#include <spanstep/spanstep.h>
-
+// mlpack 4.7 trains two networks on its default matrices of double, and ensmallen minimizes a plain
+// function in float, with spanstep as the update policy.
 #include <mlpack/core.hpp>
 #include <mlpack/methods/ann.hpp>
+// After mlpack, so that it knows the layers.
+#include <spanstep/ensmallen.h>
 
 #include "fashion_mnist.h"
 
 namespace {
 
-/// mlpack keeps all parameters in one column: for each layer a column-major [out, in] matrix, then
-/// its bias. The step size is the `lr_scale`, so set it to 1.
-struct SpanstepUpdate {
-  spanstep::Rule hidden;
-  spanstep::Rule rest;
+using Network = mlpack::FFN<>;
 
-  template <class Parameters, class Gradient>
-  class Policy {
-   public:
-    Policy(const SpanstepUpdate& rules, std::size_t /*rows*/, std::size_t /*columns*/)
-        : groups_{optimizer_.add_group(rules.hidden), optimizer_.add_group(rules.rest)} {}
+Network make_network(bool is_mlp) {
+  Network network;
+  if (is_mlp) {
+    network.Add<mlpack::Linear>(kHidden);
+    network.Add<mlpack::ReLU>();
+    network.Add<mlpack::Linear>(kHidden);
+  } else {
+    network.Add<mlpack::Convolution>(8, 4, 4, 4, 4);
+  }
+  network.Add<mlpack::ReLU>();
+  network.Add<mlpack::Linear>(kClasses);
+  network.Add<mlpack::LogSoftMax>();
+  network.InputDimensions() = {28, 28};
+  network.Reset();
+  mlpack::RandomSeed(1);
+  network.Parameters().randn() *= 0.05;
+  return network;
+}
 
-    void Update(Parameters& parameters, double step_size, const Gradient& gradient) {
-      std::int64_t start = 0;
-      for (int index = 0; index < 2 * kLayers; ++index) {
-        const std::int64_t out = kWidths[index / 2 + 1];
-        const auto part = [&](auto* all) {
-          return index % 2 == 0
-                     ? spanstep::matrix(all + start, kWidths[index / 2], out).transposed()
-                     : spanstep::flat(all + start, out);
-        };
-        if (index == optimizer_.param_count()) {
-          optimizer_.add(groups_, std::to_string(index), part(parameters.memptr()), {},
-                         out == kClasses ? spanstep::Role::partner : spanstep::Role::by_shape);
-        }
-        optimizer_.set_grad(spanstep::ParamId(index), part(gradient.memptr()));
-        start += part(parameters.memptr()).size();
-      }
-      optimizer_.step({.lr_scale = step_size});
-    }
+struct Data {
+  Data(const Images& images, int count)
+      : pixels(arma::conv_to<arma::mat>::from(arma::fmat(images.pixels, kPixels, count))),
+        labels(arma::conv_to<arma::mat>::from(arma::fmat(images.labels, 1, count))) {}
 
-   private:
-    // One thread: the BLAS under mlpack has its own, which still spin on the other cores.
-    spanstep::Optimizer optimizer_{{.threads = 1}};
-    spanstep::RecipeGroups groups_;
-  };
+  arma::mat pixels;
+  arma::mat labels;
 };
 
-/// An ensmallen callback that keeps the losses, times the updates, and lowers the step size.
+/// An ensmallen callback that keeps the losses and times the updates.
 struct Watch {
-  template <class Sgd, class Network>
-  void Evaluate(Sgd& /*sgd*/, Network& /*network*/, const arma::fmat& /*weights*/, double loss) {
+  template <class Sgd, class Function>
+  void Evaluate(Sgd& /*sgd*/, Function& /*network*/, const arma::mat& /*weights*/, double loss) {
     losses.push_back(static_cast<float>(loss));
-    start = seconds();
+    spent -= seconds();
   }
 
-  template <class Sgd, class Network>
-  void StepTaken(Sgd& sgd, Network& /*network*/, const arma::fmat& /*weights*/) {
-    spent += seconds() - start;
-    sgd.StepSize() = step_size * spanstep::LinearSchedule{.total_steps = steps}(std::ssize(losses));
+  template <class Sgd, class Function>
+  void StepTaken(Sgd& /*sgd*/, Function& /*network*/, const arma::mat& /*weights*/) {
+    spent += seconds();
   }
 
-  int steps;
-  double step_size;
-  std::vector<float> losses = {};
-  double start = 0;
+  std::vector<float> losses;
   double spent = 0;
 };
 
 template <class Update>
-bool train(const char* name, const Update& update, const Images& images, const Images& test,
-           Watch&& watch, std::vector<float>& losses) {
-  mlpack::FFN<mlpack::NegativeLogLikelihoodType<arma::fmat>, mlpack::RandomInitialization,
-              arma::fmat>
-      network;
-  for (int l = 0; l < kLayers; ++l) {
-    if (l > 0) network.Add<mlpack::ReLU>();
-    network.Add<mlpack::Linear>(kWidths[l + 1]);
-  }
-  network.Add<mlpack::LogSoftMax>();
-  network.Reset(kPixels);
-  network.Parameters().zeros();
-  for (int l = 0, start = 0; l < kLayers; start += (kWidths[l] + 1) * kWidths[l + 1], ++l) {
-    first_weights(network.Parameters().memptr() + start, l);
-  }
-
-  ens::SGD<Update> sgd(watch.step_size, kBatch, watch.steps * kBatch, -1, false, update);
-  network.Train(arma::fmat(images.pixels, kPixels, kTrainImages),
-                arma::fmat(images.labels, 1, kTrainImages), sgd, watch);
-  losses = watch.losses;
-
-  arma::fmat scores;
-  network.Predict(arma::fmat(test.pixels, kPixels, kTestImages), scores);
-  int right = 0;
-  for (int i = 0; i < kTestImages; ++i)
-    right += best_class(scores.colptr(i)) == static_cast<int>(test.labels[i]) ? 1 : 0;
-  return report_run(name, right, watch.spent, watch.steps) != 0;
+Watch train(Network& network, const Update& update, double step_size, const Data& data, int steps) {
+  ens::SGD<Update> sgd(step_size, kBatch, steps * kBatch, -1, false, update);
+  Watch watch;
+  network.Train(data.pixels, data.labels, sgd, watch);
+  return watch;
 }
+
+bool report(const char* name, Network& network, const Watch& watch, const Data& test) {
+  arma::mat scores;
+  network.Predict(test.pixels, scores);
+  const auto right = static_cast<int>(arma::accu(arma::index_max(scores) == test.labels));
+  return report_run(name, right, watch.spent, static_cast<int>(watch.losses.size())) != 0;
+}
+
+bool compare(bool is_mlp, const Data& data, const Data& test, int steps) {
+  using spanstep::ensmallen::Update;
+  puts(is_mlp ? "An MLP" : "A convolutional network");
+  const spanstep::AdamW adam = {.eps_mode = spanstep::EpsMode::raw};  // As in ensmallen.
+  const auto update_for = [&](Network& network, const spanstep::Rule& hidden) {
+    return Update({hidden, adam}, network.Parameters(), spanstep::ensmallen::parts_of(network));
+  };
+  std::array networks = {make_network(is_mlp), make_network(is_mlp), make_network(is_mlp),
+                         make_network(is_mlp)};
+  const Watch theirs = train(networks[0], ens::AdamUpdate(), 1e-3, data, steps);
+  const Watch ours = train(networks[1], update_for(networks[1], adam), 1, data, steps);
+  const Update muon = update_for(networks[2], spanstep::Muon{});
+  const Watch with_muon = train(networks[2], muon, 1, data, steps);
+  const bool learned = report("ensmallen Adam", networks[0], theirs, test) &&
+                       report("spanstep AdamW", networks[1], ours, test) &&
+                       report_gap(ours.losses.data(), theirs.losses.data(), steps) != 0 &&
+                       report("spanstep Muon", networks[2], with_muon, test);
+
+  std::vector<std::byte> checkpoint(muon.optimizer().checkpoint_bytes({.weights = true}));
+  muon.optimizer().save(checkpoint, {.weights = true});
+  const Update resumed = update_for(networks[3], spanstep::Muon{});
+  resumed.optimizer().load(checkpoint, {.weights = true});
+  train(networks[2], muon, 1, data, 10);
+  train(networks[3], resumed, 1, data, 10);
+  return learned && report_resume(arma::all(arma::vectorise(networks[2].Parameters() ==
+                                                            networks[3].Parameters()))
+                                      ? 1
+                                      : 0) != 0;
+}
+
+/// A plain function, whose minimum is at 3, with dense or sparse gradients.
+template <class Gradients>
+struct Bowl {
+  [[nodiscard]] std::size_t NumFunctions() const { return 1; }
+  void Shuffle() {}
+  float Evaluate(const arma::fmat& x, std::size_t /*first*/, std::size_t /*count*/) {
+    return arma::accu(arma::square(x - 3)) / 2;
+  }
+  void Gradient(const arma::fmat& x, std::size_t /*first*/, Gradients& gradient,
+                std::size_t /*count*/) {
+    gradient = arma::fmat(x - 3);
+  }
+
+  bool minimize() {
+    arma::fmat x(4, 5);
+    ens::SGD<spanstep::ensmallen::Update> sgd(1, 1, 200, -1, false,
+                                              {spanstep::Sgd{.lr = 0.1, .momentum = 0.5}, x});
+    const float least = sgd.Optimize<Bowl, arma::fmat, Gradients>(*this, x);
+    printf("a plain function in float falls to %g\n", least);
+    return arma::abs(x - 3).max() < 1e-5F;
+  }
+};
 
 }  // namespace
 
 int main(int argc, char** argv) {
   const int steps = step_count(argc, argv);
-  const Images images = read_images("train", kTrainImages);
-  const Images test = read_images("t10k", kTestImages);
-  const spanstep::AdamW adam = {.eps_mode = spanstep::EpsMode::raw};  // As in ensmallen.
-  std::vector<float> theirs;
-  std::vector<float> ours;
-  const bool good =
-      train("ensmallen Adam", ens::AdamUpdate(), images, test, {steps, 1e-3}, theirs) &&
-      train("spanstep AdamW", SpanstepUpdate{adam, adam}, images, test, {steps, 1}, ours) &&
-      report_gap(ours.data(), theirs.data(), steps) != 0 &&
-      train("spanstep Muon", SpanstepUpdate{spanstep::Muon{}, adam}, images, test, {steps, 1},
-            ours) &&
-      train("spanstep RMNP", SpanstepUpdate{spanstep::Rmnp{}, adam}, images, test, {steps, 1},
-            ours);
-  return good ? 0 : 1;
+  const Data data(read_images("train", kTrainImages), kTrainImages);
+  const Data test(read_images("t10k", kTestImages), kTestImages);
+  return Bowl<arma::fmat>().minimize() && Bowl<arma::sp_fmat>().minimize() &&
+                 compare(true, data, test, steps) && compare(false, data, test, steps)
+             ? 0
+             : 1;
 }
