@@ -55,7 +55,7 @@ spanstep_host(plain plain.c "")
 spanstep_host(ggml ggml_host.cpp ggml.h ggml ggml-base)
 spanstep_host(mlpack mlpack_host.cpp mlpack/core.hpp armadillo)
 
-foreach(way find_package pkg_config own_eigen add_subdirectory fetch_content)
+foreach(way find_package pkg_config own_eigen add_subdirectory dependencies fetch_content)
   spanstep_optional_test(packaging/${way} "" ${CMAKE_CURRENT_SOURCE_DIR}/packaging/check.sh ${way}
                          ${PROJECT_BINARY_DIR} ${SPANSTEP_EIGEN_DIR})
 endforeach()

@@ -1,16 +1,37 @@
 # Eigen, Highway and nlohmann/json are used as headers only, and do not show in the interface.
 
-# Sets `variable` to the directory that holds `header`, or stops and names what to install.
-function(spanstep_find_header variable header package)
-  find_path(${variable} ${header} PATH_SUFFIXES eigen3)
-  if(NOT ${variable})
-    message(FATAL_ERROR "spanstep needs <${header}>. Install it (Debian and Ubuntu: ${package}), "
-                        "add its prefix to CMAKE_PREFIX_PATH, or set ${variable}.")
+option(SPANSTEP_FETCH "Download a dependency that is neither a target nor installed" ON)
+
+# Sets `variable` to where `header` is: the include folders of the host's `target`, an installed
+# package, or a pinned release, of which only the headers are used.
+function(spanstep_dependency variable)
+  cmake_parse_arguments(PARSE_ARGV 1 the "" "NAME;HEADER;DEBIAN;URL;FOLDER" TARGET)
+  foreach(target ${the_TARGET})
+    if(NOT ${variable} AND TARGET ${target})
+      set(${variable} "$<TARGET_PROPERTY:${target},INTERFACE_INCLUDE_DIRECTORIES>" PARENT_SCOPE)
+      return()
+    endif()
+  endforeach()
+  find_path(${variable} ${the_HEADER} PATH_SUFFIXES eigen3)
+  if(${variable})
+    return()
+  elseif(NOT SPANSTEP_FETCH)
+    message(FATAL_ERROR "spanstep needs <${the_HEADER}>. Install it (Debian and Ubuntu: ${the_DEBIAN}), "
+                        "add its prefix to CMAKE_PREFIX_PATH, set ${variable}, or allow SPANSTEP_FETCH.")
   endif()
+  message(STATUS "spanstep did not find <${the_HEADER}>, and takes it from ${the_URL}")
+  include(FetchContent)
+  # Under a name of our own, so that a host's later copy still gets its targets.
+  FetchContent_Declare(spanstep_${the_NAME} URL ${the_URL} SOURCE_SUBDIR headers-only)
+  FetchContent_MakeAvailable(spanstep_${the_NAME})
+  set(${variable} ${spanstep_${the_NAME}_SOURCE_DIR}/${the_FOLDER} PARENT_SCOPE)
 endfunction()
 
 # Stops unless the three macros in `file` that match `pattern` spell at least version `least`.
 function(spanstep_check_version name file pattern least)
+  if(NOT EXISTS ${file})
+    return() # A target of the host's, whose folders are not known yet.
+  endif()
   file(STRINGS ${file} lines REGEX "#define ${pattern} +[0-9]+")
   list(TRANSFORM lines REPLACE ".* ([0-9]+).*" "\\1")
   list(JOIN lines "." found)
@@ -19,9 +40,18 @@ function(spanstep_check_version name file pattern least)
   endif()
 endfunction()
 
-spanstep_find_header(SPANSTEP_EIGEN_DIR Eigen/Core libeigen3-dev)
-spanstep_find_header(SPANSTEP_HIGHWAY_DIR hwy/highway.h libhwy-dev)
-spanstep_find_header(SPANSTEP_JSON_DIR nlohmann/json.hpp nlohmann-json3-dev)
+if(POLICY CMP0135)
+  cmake_policy(SET CMP0135 NEW)
+endif()
+spanstep_dependency(SPANSTEP_EIGEN_DIR NAME eigen TARGET Eigen3::Eigen HEADER Eigen/Core
+                    DEBIAN libeigen3-dev
+                    URL https://gitlab.com/libeigen/eigen/-/archive/3.4.0/eigen-3.4.0.tar.gz)
+spanstep_dependency(SPANSTEP_HIGHWAY_DIR NAME highway TARGET hwy::hwy hwy HEADER hwy/highway.h
+                    DEBIAN libhwy-dev
+                    URL https://github.com/google/highway/archive/refs/tags/1.0.3.tar.gz)
+spanstep_dependency(SPANSTEP_JSON_DIR NAME json TARGET nlohmann_json::nlohmann_json
+                    HEADER nlohmann/json.hpp DEBIAN nlohmann-json3-dev FOLDER include
+                    URL https://github.com/nlohmann/json/archive/refs/tags/v3.11.2.tar.gz)
 
 # Later versions keep their numbers in other files, and are recent enough.
 spanstep_check_version(Eigen ${SPANSTEP_EIGEN_DIR}/Eigen/src/Core/util/Macros.h

@@ -83,6 +83,31 @@ case $way in
     grep -q '^CMAKE_BUILD_TYPE:STRING=$' out/CMakeCache.txt
     if grep -E '"command".*(/tests/|/bench/|-Werror|consumer.*-(m|f|W|O|std))' out/compile_commands.json; then exit 1; fi
     if grep -E '"command".* -(m|f|W|O|std).*consumer' out/compile_commands.json; then exit 1; fi ;;
+  dependencies)
+    # Copies stand for the host's own Eigen and for the two downloads; nothing installed is found.
+    mkdir -p own/eigen highway json/include
+    ln -s "$eigen/Eigen" own/eigen
+    ln -s "$(sed -n 's/^SPANSTEP_HIGHWAY_DIR:PATH=//p' "$build/CMakeCache.txt")/hwy" highway
+    ln -s "$(sed -n 's/^SPANSTEP_JSON_DIR:PATH=//p' "$build/CMakeCache.txt")/nlohmann" json/include
+    host="add_library(eigen INTERFACE)
+      add_library(Eigen3::Eigen ALIAS eigen)
+      target_include_directories(eigen INTERFACE own/eigen)
+      set(SPANSTEP_INSTALL ON)
+      add_subdirectory([[$source]] spanstep)
+      add_library(host STATIC consumer.c)
+      target_link_libraries(host PUBLIC spanstep::c)
+      install(TARGETS host EXPORT host)
+      install(EXPORT host DESTINATION lib/cmake/host)"
+    bare=(-DCMAKE_FIND_ROOT_PATH="$work/none" -DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY
+      -DFETCHCONTENT_SOURCE_DIR_SPANSTEP_HIGHWAY="$work/highway"
+      -DFETCHCONTENT_SOURCE_DIR_SPANSTEP_JSON="$work/json")
+    if configure 'C CXX' "$host" "${bare[@]}" -DSPANSTEP_FETCH=OFF 2>error; then exit 1; fi
+    grep libhwy-dev error
+    configure 'C CXX' "$host" "${bare[@]}" -DSPANSTEP_FETCH=ON
+    for folder in own/eigen highway json/include; do
+      grep -q -- "-isystem $work/$folder" out/compile_commands.json
+    done
+    grep -rq 'spanstep::c' out/CMakeFiles/Export --include host.cmake ;;
   fetch_content)
     mkdir origin
     cp -r "$source"/{CMakeLists.txt,include,src} origin
