@@ -16,7 +16,9 @@ void assign(const Flag& flag, const std::string& value) {
   }
   const char* end = value.data() + value.size();
   if (double* const* real = std::get_if<double*>(&flag.target)) {
-    if (std::from_chars(value.data(), end, **real).ptr == end && **real > 0 && std::isfinite(**real)) return;
+    if (std::from_chars(value.data(), end, **real).ptr == end && **real > 0 &&
+        std::isfinite(**real))
+      return;
     throw std::runtime_error(flag.name + " is \"" + value + "\", but must be a positive number");
   }
   std::int64_t number = 0;
@@ -33,7 +35,8 @@ void print_help(const std::vector<Flag>& flags, const std::string& usage) {
   for (const Flag& flag : flags) {
     std::int64_t* const* number = std::get_if<std::int64_t*>(&flag.target);
     std::string* const* text = std::get_if<std::string*>(&flag.target);
-    const std::string preset = number != nullptr ? std::to_string(**number) : (text != nullptr ? **text : "");
+    const std::string preset =
+        number != nullptr ? std::to_string(**number) : (text != nullptr ? **text : "");
     std::printf("  %-16s %s%s\n", (flag.name + ' ' + (text != nullptr ? flag.kind : "N")).c_str(),
                 flag.help.c_str(), preset.empty() ? "" : (" (" + preset + ")").c_str());
   }

@@ -5,7 +5,9 @@ namespace demo {
 using namespace spanstep;
 
 RecipeRules Contender::rules(const Rule& partner) const {
-  const bool needs_matrices = std::holds_alternative<Muon>(rule) || std::holds_alternative<TiledMuon>(rule) || std::holds_alternative<Rmnp>(rule) || std::holds_alternative<RowBlendAdamW>(rule);
+  const bool needs_matrices =
+      std::holds_alternative<Muon>(rule) || std::holds_alternative<TiledMuon>(rule) ||
+      std::holds_alternative<Rmnp>(rule) || std::holds_alternative<RowBlendAdamW>(rule);
   return {rule, needs_matrices ? partner : rule};
 }
 
@@ -17,12 +19,15 @@ std::vector<Contender> contenders() {
   Muon shorter = integer;
   shorter.normalization = NsNormalization::schatten4;
   shorter.ns_steps = 4;
-  const auto named = [](const Rule& rule, Kind kind = Kind::other) { return Contender{name_of(rule), rule, kind}; };
+  const auto named = [](const Rule& rule, Kind kind = Kind::other) {
+    return Contender{name_of(rule), rule, kind};
+  };
   return {named(AdamW{.lr = 6e-3, .beta2 = 0.95}, Kind::headline),
           named(muon, Kind::headline),
           {"muon+i16", integer, Kind::variant},
           {"muon+i16+schatten4", shorter, Kind::variant},
-          named(AdEMAMix{.lr = 3e-3, .beta2 = 0.95, .beta3 = 0.99, .warmup_steps = 400}, Kind::headline),
+          named(AdEMAMix{.lr = 3e-3, .beta2 = 0.95, .beta3 = 0.99, .warmup_steps = 400},
+                Kind::headline),
           named(ScheduleFreeAdamW{.lr = 0.012, .beta2 = 0.95, .warmup_steps = 20}),
           named(Adafactor{.lr = 0.03}, Kind::headline),
           named(Lion{.lr = 8e-4}),

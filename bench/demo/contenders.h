@@ -15,7 +15,9 @@ struct Contender {
     variant,  ///< Of the one before it, whose rate it takes.
   };
 
-  [[nodiscard]] double& rate() { return std::visit([](auto& options) -> double& { return options.lr; }, rule); }
+  [[nodiscard]] double& rate() {
+    return std::visit([](auto& options) -> double& { return options.lr; }, rule);
+  }
 
   /// A rule for matrices leaves the embeddings, gains and head to `partner`.
   [[nodiscard]] spanstep::RecipeRules rules(const spanstep::Rule& partner) const;

@@ -27,16 +27,23 @@ std::vector<Contender> choose(const std::string& names, double rate) {
   std::vector<Contender> chosen;
   std::string known;
   for (const Contender& contender : all) {
-    if (names == "all" || (names.empty() && contender.kind == Contender::Kind::headline)) chosen.push_back(contender);
+    if (names == "all" || (names.empty() && contender.kind == Contender::Kind::headline))
+      chosen.push_back(contender);
     known += contender.name + ", ";
   }
   std::istringstream list(names == "all" ? "" : names);
   for (std::string name; std::getline(list >> std::ws, name, ',');) {
     const auto found = std::ranges::find(all, name, &Contender::name);
-    if (found == all.end()) throw std::runtime_error(name.insert(0, "--rule has \"").append("\", but must be one of ").append(known).append("or all"));
+    if (found == all.end())
+      throw std::runtime_error(name.insert(0, "--rule has \"")
+                                   .append("\", but must be one of ")
+                                   .append(known)
+                                   .append("or all"));
     chosen.push_back(*found);
   }
-  if (chosen.empty() || (rate > 0 && chosen.size() > 1)) throw std::runtime_error(rate > 0 ? "--lr needs one rule: name it with --rule" : "--rule names no rule");
+  if (chosen.empty() || (rate > 0 && chosen.size() > 1))
+    throw std::runtime_error(rate > 0 ? "--lr needs one rule: name it with --rule"
+                                      : "--rule names no rule");
   if (rate > 0) chosen[0].rate() = rate;
   return chosen;
 }
@@ -48,7 +55,10 @@ void compare(std::span<char*> arguments) {
   flags.push_back({"--plot", &plot, "where the loss curves go"});
   std::string names;
   double rate = 0;
-  flags.push_back({.name = "--rule", .target = &names, .help = "rules to train, such as adamw,lion; or all", .kind = "NAMES"});
+  flags.push_back({.name = "--rule",
+                   .target = &names,
+                   .help = "rules to train, such as adamw,lion; or all",
+                   .kind = "NAMES"});
   flags.push_back({"--lr", &rate, "the learning rate of a single --rule"});
   if (!bench::parse_flags(arguments, flags, kUsage)) return;
   std::vector<Contender> list = choose(names, rate);
@@ -76,8 +86,7 @@ void compare(std::span<char*> arguments) {
 
   const Batch validation = corpus.validation(kValidationWindows);
   bench::Panel panel = {"step", "validation loss (nats per byte)", {}};
-  std::printf("\n%-24s %8s %15s  %17s\n", "rule", "rate", "validation loss",
-              "optimizer ms/step");
+  std::printf("\n%-24s %8s %15s  %17s\n", "rule", "rate", "validation loss", "optimizer ms/step");
   for (std::size_t i = 0; i < list.size(); ++i) {
     std::printf("%-24s %8g %15.4f  %17.3f", list[i].name.c_str(), list[i].rate(),
                 runs[i].curve.back().loss, 1e3 * runs[i].optimizer_seconds);
@@ -89,7 +98,8 @@ void compare(std::span<char*> arguments) {
   }
   std::printf("%-33s %15.4f\n", "byte frequencies alone", corpus.frequency_loss(validation));
   bench::write_file(plot, bench::line_chart(corpus.name(), {panel}));
-  std::printf("Rules for matrices leave the embeddings, gains and head to adamw at %g.\n", partner.rate());
+  std::printf("Rules for matrices leave the embeddings, gains and head to adamw at %g.\n",
+              partner.rate());
   std::printf("Losses are in nats per byte. The curves are in %s\n", plot.c_str());
 
   std::printf("\nKeys and values of the %s model, in a KvCache with a page for each window:\n",

@@ -28,8 +28,8 @@ struct Result {
   Contender best;
   double middle_rate = 0;
   std::vector<double> sweep = {};  ///< Empty for a variant.
-  std::vector<Sample> mean = {};  ///< Over the seeds.
-  double deviation = 0;      ///< Of their final losses.
+  std::vector<Sample> mean = {};   ///< Over the seeds.
+  double deviation = 0;            ///< Of their final losses.
   double optimizer_seconds = 0;
 };
 
@@ -53,7 +53,8 @@ class Study {
         contender.rate() = result.middle_rate * factor;
         result.sweep.push_back(final_loss(run(contender, partner, settings_.seed)));
       }
-      contender.rate() = result.middle_rate * kSweep[std::ranges::min_element(result.sweep) - result.sweep.begin()];
+      contender.rate() = result.middle_rate *
+                         kSweep[std::ranges::min_element(result.sweep) - result.sweep.begin()];
     }
     result.best = contender;
 
@@ -73,13 +74,16 @@ class Study {
     return result;
   }
 
-  /// A shared machine's speed drifts between runs. So the rules take turns here, and each one's clock
-  /// gets the median of its own step, plus that of the forward and backward pass, which all share.
+  /// A shared machine's speed drifts between runs. So the rules take turns here, and each one's
+  /// clock gets the median of its own step, plus that of the forward and backward pass, which all
+  /// share.
   void set_clocks(std::vector<Result>& results) {
     Model model(settings_.shape, settings_.seed, static_cast<int>(settings_.threads));
     std::vector<spanstep::Optimizer> optimizers;
     optimizers.reserve(results.size());
-    for (const Result& result : results) optimizers.push_back(optimizer_for(model, result.best.rules(results[0].best.rule), settings_));
+    for (const Result& result : results)
+      optimizers.push_back(
+          optimizer_for(model, result.best.rules(results[0].best.rule), settings_));
     std::mt19937_64 random(settings_.seed);
     std::vector<double> passes;
     std::vector<std::vector<double>> steps(results.size());
@@ -93,7 +97,9 @@ class Study {
     }
     for (std::size_t i = 0; i < results.size(); ++i) {
       results[i].optimizer_seconds = median(steps[i]);
-      for (Sample& sample : results[i].mean) sample.seconds = static_cast<double>(sample.step) * (median(passes) + results[i].optimizer_seconds);
+      for (Sample& sample : results[i].mean)
+        sample.seconds =
+            static_cast<double>(sample.step) * (median(passes) + results[i].optimizer_seconds);
     }
   }
 
@@ -101,7 +107,8 @@ class Study {
   const Run& run(Contender contender, const Rule& partner, std::int64_t seed) {
     const spanstep::RecipeRules rules = contender.rules(partner);
     std::ostringstream name;
-    name << contender.name << " lr " << contender.rate() << '/' << Contender{"", rules.partner}.rate() << " seed " << seed;
+    name << contender.name << " lr " << contender.rate() << '/'
+         << Contender{"", rules.partner}.rate() << " seed " << seed;
     return journal_.run(name.str(), [&] {
       Settings settings = settings_;
       settings.seed = seed;
@@ -144,7 +151,8 @@ void print_tables(std::vector<Result> results) {
   std::printf("| --- | --- | --- | --- | --- | --- |\n");
   for (Result& result : results) {
     const auto best = std::ranges::min_element(result.sweep);
-    const bool at_edge = !result.sweep.empty() && (best == result.sweep.begin() || best + 1 == result.sweep.end());
+    const bool at_edge =
+        !result.sweep.empty() && (best == result.sweep.begin() || best + 1 == result.sweep.end());
     std::printf("| `%s` | %g%s | %.3f ± %.3f |", result.best.name.c_str(), result.best.rate(),
                 at_edge ? " (the sweep's edge)" : "", result.mean.back().loss, result.deviation);
     print_arrival(result.mean, results[0].mean.back().loss);
@@ -161,7 +169,8 @@ void study(std::span<char*> arguments) {
 
   Study runs(settings, folder);
   std::vector<Result> results;
-  for (const Contender& contender : contenders()) results.push_back(runs.examine(contender, results));
+  for (const Contender& contender : contenders())
+    results.push_back(runs.examine(contender, results));
   runs.set_clocks(results);
   print_tables(results);
 

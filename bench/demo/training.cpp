@@ -56,18 +56,23 @@ std::vector<bench::Flag> Settings::flags() {
           {"--threads", &threads, "threads", 1, 1024}};
 }
 
-spanstep::Optimizer optimizer_for(Model& model, const spanstep::RecipeRules& rules, const Settings& settings, const Peers& peers) {
-  spanstep::Optimizer optimizer = peers.make_optimizer({.max_grad_norm = 1.0, .threads = static_cast<int>(settings.threads)});
-  const spanstep::RecipeGroups groups = {optimizer.add_group(rules.matrix), optimizer.add_group(rules.partner)};
+spanstep::Optimizer optimizer_for(Model& model, const spanstep::RecipeRules& rules,
+                                  const Settings& settings, const Peers& peers) {
+  spanstep::Optimizer optimizer =
+      peers.make_optimizer({.max_grad_norm = 1.0, .threads = static_cast<int>(settings.threads)});
+  const spanstep::RecipeGroups groups = {optimizer.add_group(rules.matrix),
+                                         optimizer.add_group(rules.partner)};
   for (std::size_t i = 0; i < model.weights.tensors.size(); ++i) {
     auto& [name, kind, values] = model.weights.tensors[i];
-    optimizer.add(groups, name, spanstep::view(values), spanstep::view(model.gradients.tensors[i].values),
+    optimizer.add(groups, name, spanstep::view(values),
+                  spanstep::view(model.gradients.tensors[i].values),
                   kind == Kind::hidden ? spanstep::Role::by_shape : spanstep::Role::partner);
   }
   return optimizer;
 }
 
-Run train(Model& model, const Corpus& corpus, const spanstep::RecipeRules& rules, const Settings& settings, const std::string& label, const Peers& peers) {
+Run train(Model& model, const Corpus& corpus, const spanstep::RecipeRules& rules,
+          const Settings& settings, const std::string& label, const Peers& peers) {
   spanstep::Optimizer optimizer = optimizer_for(model, rules, settings, peers);
   const bool is_schedule_free = std::holds_alternative<spanstep::ScheduleFreeAdamW>(rules.matrix);
   const std::int64_t steps = settings.steps;
@@ -85,11 +90,14 @@ Run train(Model& model, const Corpus& corpus, const spanstep::RecipeRules& rules
     const std::int64_t share = settings.batch / peers.ranks;
     model.learn({batch.begin() + peers.rank * share, batch.begin() + (peers.rank + 1) * share});
     const double middle = now();
-    if (!optimizer.step({.lr_scale = is_schedule_free ? 1 : schedule(step)}).applied) ++run.skipped_steps;
+    if (!optimizer.step({.lr_scale = is_schedule_free ? 1 : schedule(step)}).applied)
+      ++run.skipped_steps;
     step_seconds.push_back(now() - middle);
     seconds += now() - start;
     if ((step + 1) * kSamples / steps > step * kSamples / steps) {
-      run.curve.push_back({step + 1, seconds, is_schedule_free ? averaged(model, optimizer).loss(validation) : model.loss(validation)});
+      run.curve.push_back({step + 1, seconds,
+                           is_schedule_free ? averaged(model, optimizer).loss(validation)
+                                            : model.loss(validation)});
       if (peers.rank == 0) show_progress(label, run, steps);
     }
   }

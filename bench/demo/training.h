@@ -49,7 +49,8 @@ double now();
 double median(std::vector<double> values);
 
 /// Hidden matrices take `rules.matrix`, and the rest `rules.partner`.
-spanstep::Optimizer optimizer_for(Model& model, const spanstep::RecipeRules& rules, const Settings& settings, const Peers& peers = {});
+spanstep::Optimizer optimizer_for(Model& model, const spanstep::RecipeRules& rules,
+                                  const Settings& settings, const Peers& peers = {});
 
 Run train(Model& model, const Corpus& corpus, const spanstep::RecipeRules& rules,
           const Settings& settings, const std::string& label, const Peers& peers = {});

@@ -8,7 +8,8 @@ namespace {
 
 using namespace spanstep;
 
-/// Parameters of 8 values, each in a group of its own. Half of them keep their state in the host's memory.
+/// Parameters of 8 values, each in a group of its own. Half of them keep their state in the host's
+/// memory.
 struct Crowd {
   explicit Crowd(std::int64_t size) : count(size), memory(count * 8 * 5) {
     for (std::int64_t i = 0; i < count; ++i) {
@@ -32,14 +33,20 @@ struct Crowd {
 };
 
 /// `prepare` gives the action that is timed.
-void add_growth(const std::string& name, const std::function<std::function<void()>(Crowd&)>& prepare) {
-  benchmark::RegisterBenchmark(("registry/" + name).c_str(), [=](benchmark::State& state) {
-    Crowd crowd(state.range(0));
-    crowd.optimizer.step();
-    const std::function<void()> action = prepare(crowd);
-    while (state.KeepRunning()) action();
-    state.SetComplexityN(crowd.count);
-  })->RangeMultiplier(10)->Range(1000, 100'000)->Complexity()->Unit(benchmark::kMillisecond);
+void add_growth(const std::string& name,
+                const std::function<std::function<void()>(Crowd&)>& prepare) {
+  benchmark::RegisterBenchmark(("registry/" + name).c_str(),
+                               [=](benchmark::State& state) {
+                                 Crowd crowd(state.range(0));
+                                 crowd.optimizer.step();
+                                 const std::function<void()> action = prepare(crowd);
+                                 while (state.KeepRunning()) action();
+                                 state.SetComplexityN(crowd.count);
+                               })
+      ->RangeMultiplier(10)
+      ->Range(1000, 100'000)
+      ->Complexity()
+      ->Unit(benchmark::kMillisecond);
 }
 
 void add_table(const std::string& name, std::int64_t listed) {
@@ -48,7 +55,8 @@ void add_table(const std::string& name, std::int64_t listed) {
     micro::Array table(kRows * 64);
     micro::Array gradient(listed * 64);
     Optimizer optimizer({.threads = setup.threads, .isa = setup.isa});
-    const ParamId param = optimizer.add(optimizer.add_group(AdamW{}), "table", table.matrix(kRows, 64));
+    const ParamId param =
+        optimizer.add(optimizer.add_group(AdamW{}), "table", table.matrix(kRows, 64));
     std::vector<std::int64_t> rows(listed);
     std::mt19937 random(1);
     if (listed == kRows) {
@@ -58,7 +66,8 @@ void add_table(const std::string& name, std::int64_t listed) {
     }
     optimizer.step();
     measure(state, setup, {static_cast<double>(listed * 64)}, [&] {
-      for (std::int64_t i = 0; i < listed && listed < kRows; ++i) rows[i] = static_cast<std::int64_t>(random() % kRows);
+      for (std::int64_t i = 0; i < listed && listed < kRows; ++i)
+        rows[i] = static_cast<std::int64_t>(random() % kRows);
       optimizer.step();
     });
   });
@@ -80,7 +89,8 @@ void add_registry() {
   });
   add_growth("set_rule", [](Crowd& crowd) {
     return [&] {
-      for (std::int64_t i = 0; i < crowd.count; ++i) crowd.optimizer.set_rule(GroupId(i), AdamW{.lr = 0.5});
+      for (std::int64_t i = 0; i < crowd.count; ++i)
+        crowd.optimizer.set_rule(GroupId(i), AdamW{.lr = 0.5});
     };
   });
   add_growth("save_and_load", [](Crowd& crowd) {

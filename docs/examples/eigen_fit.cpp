@@ -13,7 +13,8 @@ int main() {
   Eigen::VectorXd dw;
 
   spanstep::Optimizer optimizer;
-  const auto group = optimizer.add_group(spanstep::Sgd{.lr = 0.5, .momentum = 0.8, .weight_decay = kRidge});
+  const auto group =
+      optimizer.add_group(spanstep::Sgd{.lr = 0.5, .momentum = 0.8, .weight_decay = kRidge});
   spanstep::follow(optimizer, group, "w", w, dw);  // `dw` may get a new buffer in every pass.
   for (int step = 0; step < 400; ++step) {
     dw = gram.lazyProduct(w) - moment;

@@ -1,5 +1,5 @@
-// Trains with float16 gradients and a loss scaler, and keeps the whole run in one file. Each call of
-// `train` stands for a new process.
+// Trains with float16 gradients and a loss scaler, and keeps the whole run in one file. Each call
+// of `train` stands for a new process.
 #include <spanstep/spanstep.h>
 
 #include <cmath>
@@ -31,7 +31,8 @@ std::vector<float> train(const std::filesystem::path& path, int last_step) {
     for (std::size_t i = 0; i < w.size(); ++i) {
       dw[i] = spanstep::to_f16(static_cast<float>(scaler.scale * (w[i] - 3 * std::sin(i))));
     }
-    const bool applied = optimizer.step({.lr_scale = schedule(step), .grad_scale = 1 / scaler.scale}).applied;
+    const bool applied =
+        optimizer.step({.lr_scale = schedule(step), .grad_scale = 1 / scaler.scale}).applied;
     scaler.update(applied);
     if (applied) ++step;  // After an overflow, try again at the lower scale.
   }

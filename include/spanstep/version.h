@@ -7,7 +7,7 @@
 #define SPANSTEP_VERSION_MINOR 3
 #define SPANSTEP_VERSION_PATCH 0
 
-#if defined(__GNUC__)
+#if defined(__GNUC__) && !defined(_WIN32)
 #define SPANSTEP_API __attribute__((visibility("default")))
 #else
 #define SPANSTEP_API

@@ -6,29 +6,18 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
+
+#include "base/system_file.h"
 
 namespace spanstep::internal {
 
 static_assert(std::endian::native == std::endian::little, "stored formats are little-endian");
 
-/// An open file, or none.
-class Descriptor {
- public:
-  explicit Descriptor(int number = -1) : number_(number) {}
-  Descriptor(const Descriptor&) = delete;
-  ~Descriptor();
-
-  [[nodiscard]] int get() const { return number_; }
-
- private:
-  int number_;
-};
-
 class Source {
  public:
-  /// Stays the same file, even if its path is replaced meanwhile.
   explicit Source(const std::filesystem::path& path);
   explicit Source(std::span<const std::byte> memory);
   /// Bytes from anywhere else.
@@ -44,19 +33,17 @@ class Source {
 
  private:
   std::string name_;
-  Descriptor file_;
+  std::optional<InputFile> file_;
   std::int64_t size_ = 0;
   Reader reader_;  ///< Empty for a file.
 };
 
 class Sink {
  public:
-  /// Writes PATH.partial, which `commit` renames. Until then the path keeps what it had.
-  explicit Sink(const std::filesystem::path& path);
+  /// Until `commit`, the path keeps what it had.
+  explicit Sink(const std::filesystem::path& path) : file_(std::in_place, path) {}
   /// Throws unless `memory` has the `needed` size exactly.
   Sink(std::span<std::byte> memory, std::int64_t needed);
-  Sink(const Sink&) = delete;
-  ~Sink();
 
   void write(std::int64_t offset, std::span<const std::byte> bytes);
 
@@ -64,9 +51,7 @@ class Sink {
   void commit();
 
  private:
-  std::filesystem::path path_;
-  std::filesystem::path partial_;  ///< Empty once there is nothing to clean up.
-  Descriptor file_;
+  std::optional<OutputFile> file_;
   std::span<std::byte> memory_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <new>
+#include <utility>
 
 #include "exec/views.h"
 
@@ -72,7 +73,7 @@ spanstep_view to_c(const View& view) {
 }
 
 std::span<std::byte> bytes_of(void* memory, std::int64_t bytes, std::string_view name) {
-  if (bytes < 0) fail(name, " has ", bytes, " bytes");
+  if (bytes < 0 || std::cmp_greater(bytes, PTRDIFF_MAX)) fail(name, " has ", bytes, " bytes");
   if (bytes > 0) required(static_cast<std::byte*>(memory), name);
   return {static_cast<std::byte*>(memory), static_cast<std::size_t>(bytes)};
 }

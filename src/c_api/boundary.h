@@ -1,6 +1,7 @@
 // What every C function does at the boundary: no exception passes, and no null pointer.
 #pragma once
 
+#include <filesystem>
 #include <span>
 #include <string_view>
 #include <type_traits>
@@ -40,6 +41,11 @@ template <class T>
 T& required(T* pointer, std::string_view name) {
   if (pointer == nullptr) fail(name, " is a null pointer");
   return *pointer;
+}
+
+/// Paths are UTF-8 on every system.
+inline std::filesystem::path path_from(const char* path) {
+  return reinterpret_cast<const char8_t*>(&required(path, "path"));
 }
 
 /// A view that is required to be there and to have a valid shape.

@@ -30,8 +30,6 @@ SaveOptions parse_save_options(const char* json) {
   return options;
 }
 
-std::filesystem::path path_from(const char* path) { return &required(path, "path"); }
-
 }  // namespace
 
 spanstep_status spanstep_optimizer_save(const spanstep_optimizer* optimizer, const char* path) {

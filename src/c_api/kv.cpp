@@ -100,11 +100,11 @@ spanstep_status spanstep_kv_allocated_bytes(const spanstep_kv* kv, int64_t* byte
 }
 
 spanstep_status spanstep_kv_save(const spanstep_kv* kv, const char* path) {
-  return with_cache(kv, [&](const KvCache& c) { c.save(&required(path, "path")); });
+  return with_cache(kv, [&](const KvCache& c) { c.save(path_from(path)); });
 }
 
 spanstep_status spanstep_kv_load(spanstep_kv* kv, const char* path) {
-  return with_cache(kv, [&](KvCache& c) { c.load(&required(path, "path")); });
+  return with_cache(kv, [&](KvCache& c) { c.load(path_from(path)); });
 }
 
 spanstep_status spanstep_kv_saved_bytes(const spanstep_kv* kv, int64_t* bytes) {

@@ -12,6 +12,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64" AND CMAKE_SIZEOF_VOID_P E
   # This undoes a host's flags. Without SHELL, CMake would drop those of ours that repeat one.
   set(SPANSTEP_PLAIN_CPU "SHELL:-march=x86-64 -mno-sse3 -mno-bmi -mno-bmi2 -mno-lzcnt -mno-movbe")
   set(avx2 "SHELL:-mavx2 -mfma -mf16c -mbmi -mbmi2")
+  if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    list(APPEND avx2 -Wa,-muse-unaligned-vector-move) # It cannot align the stack for them there.
+  endif()
   set(SPANSTEP_avx2_FLAGS ${avx2} -DSPANSTEP_LEAST_LANES=8)
   set(SPANSTEP_avx512_FLAGS ${avx2} "SHELL:-mavx512f -mavx512cd -mavx512vl -mavx512dq -mavx512bw"
                             -DSPANSTEP_LEAST_LANES=16)
@@ -38,9 +41,10 @@ function(spanstep_internal_target target)
   spanstep_own_target(${target})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src
                              ${PROJECT_SOURCE_DIR}/include)
-  target_compile_definitions(${target} PRIVATE ${SPANSTEP_KERNEL_FAMILY})
+  target_compile_definitions(${target} PRIVATE ${SPANSTEP_KERNEL_FAMILY} _FILE_OFFSET_BITS=64)
   target_compile_options(${target} PRIVATE ${SPANSTEP_PLAIN_CPU}
                          "SHELL:-fno-fast-math -fno-math-errno -ffp-contract=off -fexceptions")
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-psabi>)
   # GCC 12 gives false alarms on every move of a std::variant that holds containers.
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON

@@ -141,7 +141,8 @@ class Loader {
     const std::int64_t end = source_.size() - 4;
     std::uint32_t crc = 0;
     for (std::int64_t at = 0; at < end; at += std::ssize(room)) {
-      const std::span part = std::span(room).first(std::min(std::ssize(room), end - at));
+      const std::span part =
+          std::span(room).first(std::min<std::int64_t>(std::ssize(room), end - at));
       source_.read(at, part);
       crc = crc32(part, crc);
     }

@@ -35,7 +35,8 @@ void Collective::all_gather(std::byte* parts, Transport::Sizes sizes) {
 
 void Collective::broadcast(std::span<std::byte> bytes, int root) {
   for (std::int64_t at = 0; at < std::ssize(bytes); at += kMaxMessageBytes) {
-    const auto part = bytes.subspan(at, std::min(kMaxMessageBytes, std::ssize(bytes) - at));
+    const auto part =
+        bytes.subspan(at, std::min<std::int64_t>(kMaxMessageBytes, std::ssize(bytes) - at));
     transfer([&] { transport_.broadcast(part, root); });
   }
 }

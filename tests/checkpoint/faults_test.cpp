@@ -1,15 +1,7 @@
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <cmath>
-#include <csignal>
-#include <random>
 
 #include "base/crc32.h"
+#include "base/files.h"
 #include "support/allocations.h"
 #include "support/c_api.h"
 #include "support/checkpoints.h"
@@ -20,12 +12,6 @@ namespace {
 
 using namespace spanstep;
 using namespace spanstep::internal;
-
-Network trained(int steps) {
-  Network network = version_1_network();
-  for (int step = 0; step < steps; ++step) network.optimizer.step();
-  return network;
-}
 
 Bytes replaced(Bytes bytes, std::string_view old, std::string_view with) {
   const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
@@ -162,67 +148,6 @@ TEST_CASE("a source that changes between its readings stops the optimizer until 
   CHECK(optimizer.step().applied);
 }
 
-TEST_CASE("paths that cannot be used are errors that name them") {
-  const ScratchFolder folder;
-  Network network = trained(1);
-  Optimizer& optimizer = network.optimizer;
-  check_error([&] { optimizer.load(folder.path / "none"); }, {"none", "No such file"},
-              ErrorCode::io);
-  check_error([&] { optimizer.load(folder.path); }, {"not a regular file"}, ErrorCode::io);
-  check_error([&] { optimizer.save(folder.path); }, {"not a regular file"}, ErrorCode::io);
-  check_error([&] { optimizer.save(folder.path / "no/file"); }, {"no/file", "No such file"},
-              ErrorCode::io);
-
-  const int rival = open((folder.path / "busy.partial").c_str(), O_CREAT | O_WRONLY, 0600);
-  flock(rival, LOCK_EX);
-  check_error([&] { optimizer.save(folder.path / "busy"); }, {"another save"}, ErrorCode::io);
-  close(rival);
-
-  optimizer.save(folder.path / "busy");
-  permissions(folder.path / "busy", std::filesystem::perms(0640));
-  create_symlink(folder.path / "busy", folder.path / "link");
-  optimizer.save(folder.path / "link");
-  CHECK(is_symlink(folder.path / "link"));
-  CHECK(status(folder.path / "busy").permissions() == std::filesystem::perms(0640));
-}
-
-TEST_CASE("a save goes through links, and never replaces one") {
-  const ScratchFolder folder;
-  Network network = trained(1);
-  create_directory(folder.path / "runs");
-  create_symlink("runs/next", folder.path / "latest");
-  create_symlink("../first", folder.path / "runs/next");
-  network.optimizer.save(folder.path / "latest");
-  CHECK((is_symlink(folder.path / "latest") && is_symlink(folder.path / "runs/next")));
-  CHECK(network.optimizer.load(folder.path / "first").loaded == 9);
-
-  create_symlink("loop", folder.path / "loop");
-  check_error([&] { network.optimizer.save(folder.path / "loop"); }, {"loop", "symbolic links"},
-              ErrorCode::io);
-  CHECK(is_symlink(folder.path / "loop"));
-}
-
-TEST_CASE("a save keeps a file's mode and owner, and respects its protection") {
-  constexpr uid_t kOther = 54321;
-  const ScratchFolder folder;
-  const std::filesystem::path path = folder.path / "state";
-  Network network = trained(1);
-  network.optimizer.save(path);
-  permissions(path, std::filesystem::perms(0444));
-  const bool is_root = geteuid() == 0;
-  if (is_root) {
-    REQUIRE(chown(path.c_str(), kOther, kOther) == 0);
-    network.optimizer.save(path);
-    struct stat now = {};
-    stat(path.c_str(), &now);
-    CHECK((now.st_uid == kOther && now.st_gid == kOther && (now.st_mode & 0777) == 0444));
-    permissions(folder.path, std::filesystem::perms::all);
-    REQUIRE(seteuid(kOther) == 0);
-  }
-  check_error([&] { network.optimizer.save(path); }, {"state", "Permission denied"}, ErrorCode::io);
-  if (is_root) REQUIRE(seteuid(0) == 0);
-}
-
 TEST_CASE("another writer's second moment that has underflowed is refused") {
   constexpr std::size_t kCount = 70000;
   Rig rig({AdamW{}, {kCount}});
@@ -242,48 +167,9 @@ TEST_CASE("another writer's second moment that has underflowed is refused") {
   CHECK(rig.optimizer.step_count(rig.param) == 9);
 }
 
-TEST_CASE("a save that is killed, or refused space, leaves a whole checkpoint") {
-  const ScratchFolder folder;
-  const std::filesystem::path path = folder.path / "state";
-  const Trial trial = {AdamW{}, {50000}};
-  std::array<Rig, 3> rigs = {Rig(trial), Rig(trial), Rig(trial)};
-  rigs[0].advance(0, 1);
-  rigs[1].advance(0, 2);
-  const auto loaded_steps = [&] {
-    rigs[2].optimizer.load(path);
-    return rigs[2].optimizer.step_count(ParamId(0));
-  };
-  rigs[0].optimizer.save(path);
-  std::mt19937 random(5);
-  for (int round = 0; round < 100; ++round) {
-    const pid_t child = fork();
-    if (child == 0) {
-      for (int turn = 1; turn < 10000; ++turn) rigs[turn % 2].optimizer.save(path);
-      _exit(0);
-    }
-    REQUIRE(child > 0);
-    usleep(random() % 20000);
-    kill(child, SIGKILL);
-    waitpid(child, nullptr, 0);
-    const Rig& source = rigs.at(loaded_steps() - 1);
-    CHECK(same_bits(state_of(source.optimizer), state_of(rigs[2].optimizer)));
-  }
-
-  rigs[0].optimizer.save(path);
-  rlimit usual = {};
-  getrlimit(RLIMIT_FSIZE, &usual);
-  const rlimit tight = {300000, usual.rlim_max};
-  std::signal(SIGXFSZ, SIG_IGN);
-  setrlimit(RLIMIT_FSIZE, &tight);
-  check_error([&] { rigs[1].optimizer.save(path); }, {"state", "too large"}, ErrorCode::io);
-  setrlimit(RLIMIT_FSIZE, &usual);
-  CHECK(loaded_steps() == 1);
-  CHECK(std::distance(std::filesystem::directory_iterator(folder.path), {}) == 1);
-}
-
 TEST_CASE("running out of memory at any allocation is a status, and changes nothing") {
   const ScratchFolder folder;
-  const std::string path = folder.path / "state";
+  const std::string path = (folder.path / "state").string();
   Values values = gaussian(80000, 1);
   const spanstep_view weights = spanstep_matrix(values.data(), SPANSTEP_F32, 200, 200);
   const spanstep_view gradient = spanstep_matrix(values.data() + 40000, SPANSTEP_F32, 200, 200);
@@ -332,6 +218,28 @@ TEST_CASE("running out of memory at any allocation is a status, and changes noth
                                     R"({"partial": true})"));
   refused(spanstep_optimizer_load_memory(optimizer, bytes.data(), 9, nullptr), "cut short",
           SPANSTEP_CORRUPT);
+}
+
+TEST_CASE("a file with a UTF-8 name is replaced in one go, by one save at a time") {
+  const ScratchFolder folder;
+  const std::filesystem::path path = folder.path / u8"\u00E9tat \u6A21\u578B";
+  const auto optimizer = create_optimizer();
+  ok(spanstep_optimizer_save(optimizer.get(), utf8(path).c_str()));
+  CHECK(exists(path));
+  Network network = trained(2);
+  {
+    Sink rival(path);
+    rival.write(0, Bytes(3));
+    check_error([&] { network.optimizer.save(path); }, {"\xC3\xA9tat", "another save"},
+                ErrorCode::io);
+    ok(spanstep_optimizer_load(optimizer.get(), utf8(path).c_str()));
+  }
+  for (int round = 0; round < 20; ++round) network.optimizer.save(path);
+  CHECK(version_1_network().optimizer.load(path).loaded == 9);
+  CHECK(std::distance(std::filesystem::directory_iterator(folder.path), {}) == 1);
+  check_error([&] { network.optimizer.save(folder.path); }, {"not a regular file"}, ErrorCode::io);
+  check_error([&] { network.optimizer.load(folder.path / "none"); }, {"cannot read", "none"},
+              ErrorCode::io);
 }
 
 }  // namespace

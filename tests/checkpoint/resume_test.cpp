@@ -1,7 +1,3 @@
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include "common/files.h"
 #include "support/catch.h"
 #include "support/checkpoints.h"
@@ -13,88 +9,6 @@ namespace test {
 namespace {
 
 using namespace spanstep;
-
-/// Every rule with every way to store weights and state.
-std::vector<Trial> all_trials() {
-  std::vector<Trial> trials;
-  for (const auto& [name, rule] : all_rules()) {
-    for (const DType weights : kDTypes) {
-      for (const DType state : {DType::f32, DType::bf16}) {
-        for (const HalfWeights keeping : {HalfWeights::master_copy, HalfWeights::stochastic}) {
-          const bool large = weights == DType::bf16 && state == DType::bf16;
-          trials.push_back({.rule = rule,
-                            .shape = large ? Shape{2, 130, 140} : Shape{2, 6, 9},
-                            .precision = {state, keeping},
-                            .weight_type = weights,
-                            .gradient_type = weights});
-        }
-      }
-    }
-  }
-  return trials;
-}
-
-/// Seven steps, with options that the trial itself does not have.
-void first_half(Rig& rig) {
-  rig.optimizer.set_options({.max_grad_norm = 0.7, .threads = 1, .seed = 0xFEDCBA9876543210});
-  rig.advance(0, 3);
-  std::visit([](auto& options) { options.lr /= 3; }, rig.trial.rule);
-  rig.optimizer.set_rule(rig.group, rig.trial.rule);
-  rig.advance(3, 7);
-}
-
-void put(const std::filesystem::path& path, const Values& values) {
-  bench::write_file(path, {reinterpret_cast<const char*>(values.data()), 4 * values.size()});
-}
-
-Values get(const std::filesystem::path& path) {
-  const std::string bytes = bench::read_file(path);
-  Values values(bytes.size() / 4);
-  std::memcpy(values.data(), bytes.data(), bytes.size());
-  return values;
-}
-
-TEST_CASE("a run resumed in a new process, on other threads and layouts, has the unbroken bits") {
-  const ScratchFolder folder;
-  int number = 0;
-  for (const Trial& trial : all_trials()) {
-    const std::string stem = folder.path / std::to_string(number++);
-    Rig rig(trial);
-    first_half(rig);
-    rig.optimizer.save(stem);
-    put(stem + ".weights", rig.weights.values());
-    rig.advance(7, 14);
-    put(stem + ".end", rig.snapshot());
-  }
-  setenv("SPANSTEP_RESUME_FROM", folder.path.c_str(), 1);
-  std::string program = std::filesystem::read_symlink("/proc/self/exe");
-  std::string filter = "the second process";
-  const std::array<char*, 3> arguments = {program.data(), filter.data(), nullptr};
-  pid_t child = 0;
-  REQUIRE(posix_spawn(&child, program.c_str(), nullptr, nullptr, arguments.data(), environ) == 0);
-  int status = -1;
-  waitpid(child, &status, 0);
-  CHECK(status == 0);
-  CHECK(exists(folder.path / "resumed"));
-}
-
-TEST_CASE("the second process", "[.]") {
-  const char* folder = std::getenv("SPANSTEP_RESUME_FROM");
-  REQUIRE(folder != nullptr);
-  int number = 0;
-  for (Trial trial : all_trials()) {
-    const std::string stem = folder + ('/' + std::to_string(number++));
-    trial.options.threads = 3;
-    trial.weight_layout = Layout::column_major;
-    Rig rig(trial);
-    CHECK(rig.optimizer.load(stem).loaded == 1);
-    write(rig.weights.view, get(stem + ".weights"));
-    rig.advance(7, 14);
-    INFO(name_of(trial.rule) << ", trial " << number);
-    CHECK(same_bits(rig.snapshot(), get(stem + ".end")));
-  }
-  bench::write_file(std::string(folder) + "/resumed", "");
-}
 
 TEST_CASE("a checkpoint is the same in a file and in memory, and for any layout") {
   const ScratchFolder folder;

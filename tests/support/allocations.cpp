@@ -23,7 +23,8 @@ extern "C" void* __wrap_malloc(std::size_t bytes) {
 // NOLINTEND(bugprone-reserved-identifier)
 
 void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
-  const bool refused = calls.fetch_add(1, std::memory_order_relaxed) >= limit || bytes >> 38 != 0;
+  const bool refused =
+      calls.fetch_add(1, std::memory_order_relaxed) >= limit || std::uint64_t{bytes} >> 38 != 0;
   return refused ? nullptr : __real_malloc(bytes == 0 ? 1 : bytes);
 }
 

@@ -64,6 +64,12 @@ inline Network version_1_network() {
   return network;
 }
 
+inline Network trained(int steps) {
+  Network network = version_1_network();
+  for (int step = 0; step < steps; ++step) network.optimizer.step();
+  return network;
+}
+
 /// The parameters of tests/data/checkpoint_v2.safetensors: what version 1 could not hold. Never
 /// change it.
 inline Network version_2_network() {

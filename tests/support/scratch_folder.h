@@ -1,8 +1,7 @@
 #pragma once
 
-#include <cstdlib>
 #include <filesystem>
-#include <stdexcept>
+#include <random>
 #include <string>
 
 namespace test {
@@ -10,9 +9,10 @@ namespace test {
 /// A new folder that goes away with its contents.
 struct ScratchFolder {
   ScratchFolder() {
-    std::string pattern = (std::filesystem::temp_directory_path() / "spanstep-XXXXXX").string();
-    if (mkdtemp(pattern.data()) == nullptr) throw std::runtime_error("cannot make " + pattern);
-    path = pattern;
+    std::random_device random;
+    do {
+      path = std::filesystem::temp_directory_path() / ("spanstep-" + std::to_string(random()));
+    } while (!create_directory(path));
   }
   ScratchFolder(const ScratchFolder&) = delete;
   ~ScratchFolder() { remove_all(path); }

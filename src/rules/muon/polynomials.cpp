@@ -83,7 +83,7 @@ void check_convergence(const Muon& rule) {
   const auto arithmetic = static_cast<std::size_t>(rule.arithmetic);
   Interval values = {0, 1 + kExcess.at(arithmetic)};
   for (std::int64_t step = 0; step < rule.ns_steps; ++step) {
-    values = image(list[std::min(step, std::ssize(list) - 1)], values);
+    values = image(list[std::min<std::int64_t>(step, std::ssize(list) - 1)], values);
     if (const double far = values.high > -values.low ? values.high : values.low;
         std::abs(far) > 100)
       fail("muon: the coefficients diverge: step ", step + 1, " takes a singular value to ", far);
