@@ -50,7 +50,8 @@ class SPANSTEP_API State {
   /// The bytes that `place` needs.
   [[nodiscard]] std::size_t bytes() const;
 
-  /// Lays the tensors out in `memory`, which is aligned to 4 bytes and not touched here.
+  /// Lays the tensors out in `memory`, which is aligned to 4 bytes, or 8 if a tensor is f64, and
+  /// not touched here.
   void place(std::span<std::byte> memory);
 
   /// Throws if there is no such tensor.

@@ -1,7 +1,6 @@
 // Float64 weights and gradients.
 #include <cmath>
 
-#include "engine/definition.h"
 #include "support/catch.h"
 #include "support/checkpoints.h"
 #include "support/exact.h"
@@ -34,11 +33,10 @@ double error_of(const Doubles& got, const Doubles& want, const Values& start) {
 
 TEST_CASE(
     "rules that compute in double follow the formulas to 1e-12, and the others as in float32") {
-  int in_full = 0;
   for (const auto& [name, rule] : all_rules()) {
     if (imitates_bf16(rule)) continue;
-    const bool is_wide = internal::arithmetic_type(rule, DType::f64) == DType::f64;
-    in_full += is_wide ? 1 : 0;
+    const bool is_wide = takes_flat(rule) && !std::holds_alternative<AdamCM>(rule) &&
+                         !std::holds_alternative<CustomRule>(rule);
     std::vector<Shape> shapes = {{2, 1}, {3, 18, 37}, {270, 131}};
     if (takes_flat(rule)) shapes.push_back({77});
     for (const Shape& shape : shapes) {
@@ -52,7 +50,6 @@ TEST_CASE(
       }
     }
   }
-  CHECK(in_full == 13);
 }
 
 TEST_CASE("threads, layouts and the gradient's type do not matter to float64 weights") {

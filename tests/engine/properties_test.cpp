@@ -198,11 +198,7 @@ TEST_CASE("the caller's floating-point mode neither matters nor changes") {
 TEST_CASE("a decay below the weights' spacing still acts") {
   for (auto [name, rule] : all_rules()) {
     INFO(name);
-    // These add it to the gradient, where it is not small.
-    const auto* adam = std::get_if<AdamW>(&rule);
-    if (adam != nullptr ? adam->decay_mode == DecayMode::coupled : has_coupled_decay(rule))
-      continue;
-    if (std::holds_alternative<Lion>(rule)) continue;  // Steps of one size all round alike.
+    if (!shows_tiny_decay(rule)) continue;
     const auto mean_after = [](Rule tried, double weight_decay) {
       std::visit(
           [&](auto& options) {

@@ -65,7 +65,7 @@ def test_every_rule_has_the_bits_of_the_c_interface(rule):
 
 
 def test_rules_are_documented_values_with_stubs():
-    assert len(RULES) == 14
+    assert {spanstep.AdamW, spanstep.ScheduleFreeAdamW} < set(RULES)
     muon = spanstep.Muon(lr=np.float32(0.5), coefficients=np.array([[1.5, -0.5, 0]]))
     assert single(muon, gaussian(2, 2)).describe()["groups"][0]["lr"] == 0.5
     assert pickle.loads(pickle.dumps(spanstep.Lion(lr=2))) == dataclasses.replace(

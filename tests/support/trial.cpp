@@ -1,6 +1,7 @@
 #include "support/trial.h"
 
 #include <cmath>
+#include <set>
 #include <stdexcept>
 
 #include "engine/definition.h"
@@ -74,9 +75,11 @@ bool takes_flat(const Rule& rule) {
          internal::RuleNeeds::Whole::part_of_matrix;
 }
 
-bool has_coupled_decay(const Rule& rule) {
-  return std::holds_alternative<Sgd>(rule) || std::holds_alternative<RmsProp>(rule) ||
-         std::holds_alternative<Adagrad>(rule) || std::holds_alternative<ScheduleFreeAdamW>(rule);
+bool shows_tiny_decay(const Rule& rule) {
+  if (const auto* adam = std::get_if<AdamW>(&rule)) return adam->decay_mode != DecayMode::coupled;
+  const std::set<std::string_view> others = {"sgd", "rmsprop", "adagrad", "schedule_free_adamw",
+                                             "lion"};
+  return !others.contains(name_of(rule));
 }
 
 std::vector<Shape> shapes_for(const Rule& rule) {

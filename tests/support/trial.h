@@ -22,8 +22,9 @@ std::vector<NamedRule> all_rules();
 
 bool takes_flat(const spanstep::Rule& rule);
 
-/// Whether its weight decay is always part of the gradient, or of the direction.
-bool has_coupled_decay(const spanstep::Rule& rule);
+/// Whether a decay below the weights' spacing can be measured. Not if it joins the gradient or the
+/// direction, nor if all steps have one size, as those all round alike.
+bool shows_tiny_decay(const spanstep::Rule& rule);
 
 /// Sizes at which the rule takes each of its paths: one task, many, and several phases.
 std::vector<Shape> shapes_for(const spanstep::Rule& rule);
