@@ -118,9 +118,12 @@ inline void add(Optimizer& optimizer, RecipeGroups groups, ggml_cgraph* graph,
   for (const ggml_tensor* node : nodes) {
     if ((node->flags & GGML_TENSOR_FLAG_PARAM) == 0) continue;
     bool is_table = false;
+    int least_rank = 2;  // A kernel with one output channel has lost that axis.
     bool is_factor = false;
     for (const ggml_tensor* user : nodes) {
       is_table |= user->src[0] == node && user->op == GGML_OP_GET_ROWS;
+      if (user->src[0] == node && user->op == GGML_OP_IM2COL)
+        least_rank = user->op_params[6] == 1 ? 4 : 3;
       is_factor |=
           user->src[0] == node && (user->op == GGML_OP_MUL_MAT || user->op == GGML_OP_MUL_MAT_ID);
     }
@@ -130,10 +133,13 @@ inline void add(Optimizer& optimizer, RecipeGroups groups, ggml_cgraph* graph,
     const std::int64_t rows = weights.shape[axes.fan_out[0]];
     const std::int64_t columns =
         is_factor ? node->ne[0] : ggml_nelements(node) / std::max<std::int64_t>(rows, 1);
-    const bool is_hidden = weights.rank > 1 && rows > 1 && columns > 1 && !is_table &&
+    const bool is_hidden = weights.rank >= least_rank && rows > 1 && columns > 1 && !is_table &&
                            !(to_partner && to_partner(node));
     optimizer.add_array(is_hidden ? groups.matrix : groups.partner, node->name, weights, axes);
-    if (ggml_tensor* gradient = ggml_graph_get_grad(graph, node)) ggml_set_output(gradient);
+    // A gradient may be a view, whose memory is another tensor's.
+    for (ggml_tensor* kept = ggml_graph_get_grad(graph, node); kept != nullptr;
+         kept = kept->view_src)
+      ggml_set_output(kept);
   }
   bind(optimizer, graph);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <limits>
 
 #include "base/crc32.h"
 #include "engine/rule_json.h"
@@ -114,6 +115,25 @@ bool Contents::is_zero_beside(const StoredTensor& square, const StoredTensor& mo
     const auto moments = values_of(*moment.entry, buffer_.data() + half);
     for (std::int64_t i = 0; i < length; ++i) {
       if (squares(i) == 0 && std::abs(moments(i)) > kUsualEps) return true;
+    }
+  }
+  return false;
+}
+
+bool Contents::overflows(const StoredTensor& tensor, DType target) const {
+  // By `DType`: what rounds to infinity.
+  constexpr std::array kLimits = {0x1.ffffffp127, 0x1.ffp127, 65520.0,
+                                  std::numeric_limits<double>::infinity()};
+  const Entry& entry = *tensor.entry;
+  const DType dtype = *state_type(entry);
+  const double limit = kLimits.at(static_cast<std::size_t>(target));
+  if (kLimits.at(static_cast<std::size_t>(dtype)) <= limit) return false;
+  for (std::int64_t at = entry.begin; at < entry.end; at += std::ssize(buffer_)) {
+    const auto part = buffer_.first(std::min<std::int64_t>(std::ssize(buffer_), entry.end - at));
+    source_.read(header.data_start + at, part);
+    for (std::size_t i = 0; i < part.size(); i += size_of(dtype)) {
+      const double value = read_double(&part[i], dtype);
+      if (std::isfinite(value) && std::abs(value) >= limit) return true;
     }
   }
   return false;

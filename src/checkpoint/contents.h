@@ -38,6 +38,9 @@ class Contents {
   /// Whether the first is zero where the second, of the same size, is large enough to matter.
   [[nodiscard]] bool is_zero_beside(const StoredTensor& square, const StoredTensor& moment) const;
 
+  /// Whether a finite value of it would be infinite in that type.
+  [[nodiscard]] bool overflows(const StoredTensor& tensor, DType target) const;
+
   safetensors::Header header;
   std::map<std::string, StoredParam, std::less<>> params;
   std::vector<Rule> groups;

@@ -77,6 +77,8 @@ class Matcher {
                   shape_text(shape));
     }
     if (!stored.is_finite || (spec.is_square && stored.has_negative)) return out_of_range(label);
+    if (contents_.overflows(stored, view.dtype))
+      return text("has a value in ", label, " that is too large for ", name_of(view.dtype));
     return {};
   }
 

@@ -10,6 +10,8 @@
 namespace spanstep::mpi {
 namespace {
 
+using namespace internal;
+
 void check(int result, std::string_view call) {
   if (result == MPI_SUCCESS) return;
   std::array<char, MPI_MAX_ERROR_STRING> cause = {};

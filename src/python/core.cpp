@@ -201,6 +201,9 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::class_<Buffer>(module, "Buffer")
       .def(nb::init<nb::handle, bool, bool>(), nb::arg().none(), nb::arg(), nb::arg())
       .def_rw("is_bound", &Buffer::is_bound)
+      .def_prop_ro(
+          "address",
+          [](const Buffer& own) { return reinterpret_cast<std::uintptr_t>(own.array.data()); })
       .def_prop_ro("dtype", &Buffer::dtype)
       .def_prop_ro("shape",
                    [](const Buffer& own) {

@@ -67,7 +67,7 @@ TEST_CASE("the stored checkpoint of version 2 loads whole") {
   // It was saved after these same steps.
   Network expected = version_2_network();
   for (int step = 0; step < 3; ++step) expected.optimizer.step();
-  if (const char* path = std::getenv("SAVE_V2")) Network network = version_2_network();
+  Network network = version_2_network();
   CHECK(network.optimizer.load(SPANSTEP_TEST_DATA "/checkpoint_v2.safetensors", {.weights = true})
             .loaded == 4);
   for (std::int64_t id = 0; id < 4; ++id) {
@@ -94,6 +94,21 @@ TEST_CASE("state starts from zeros whenever it is first used, and returns to the
     rig.advance(0, trial.steps);
     CHECK(same_bits(rig.weights.values(), trial.run()));
   }
+}
+
+TEST_CASE("a value that a narrower type cannot hold is refused") {
+  Rig wide({.rule = AdamW{}, .shape = {70000}, .weight_type = DType::f64});
+  Values last(70000);
+  last.back() = 1e5F;
+  write(wide.weights.view, last);
+  Rig half({.rule = AdamW{}, .shape = {70000}, .weight_type = DType::f16});
+  check_error(
+      [&] { half.optimizer.load(saved(wide.optimizer, {.weights = true}), {.weights = true}); },
+      {"weights", "too large for f16"}, ErrorCode::mismatch);
+  last.back() = 1e30F;
+  REQUIRE(wide.step(last).applied);
+  check_error([&] { half.optimizer.load(saved(wide.optimizer)); },
+              {"exp_avg_sq", "too large for f32"}, ErrorCode::mismatch);
 }
 
 }  // namespace

@@ -160,6 +160,22 @@ def test_updates_are_those_of_steps_in_place():
         opt.updates({"w": weights}, {"w": gradient})
 
 
+def test_immutable_arrays_may_share_memory_and_be_saved(tmp_path):
+    ones = jnp.ones(8)
+    weights = {"a": ones, "b": ones, "c": np.broadcast_to(np.float32(1), 8)}
+    opt = spanstep.Optimizer()
+    group = opt.add_group(spanstep.Sgd(lr=0.5))
+    for name, array in weights.items():
+        opt.declare(group, name, array)
+    changes = opt.updates(weights, weights)
+    assert all((change == -0.5).all() for change in changes.values())
+    opt.save(tmp_path / "run", weights=weights)
+    again, loaded = spanstep.Optimizer(), np.zeros(8, np.float32)
+    again.add(again.add_group(spanstep.Sgd()), "b", loaded)
+    again.load(tmp_path / "run", weights=True, partial=True)
+    assert (loaded == 1).all()
+
+
 def test_sparse_rows_and_a_whole_run(tmp_path):
     table = np.zeros((5, 2), np.float32)
     opt = single(spanstep.Sgd(lr=1), table)

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,24 +137,21 @@ class Optimizer(Object):
         """
         with self._lock:
             changes: dict[str, Floats] = {}
-            try:
-                for name, gradient in gradients.items():
-                    self._id(name)
-                    if self._bound.get((name, "weights")) is not None:
-                        raise ValueError(f'"{name}" is stepped in place; register it by declare')
-                    buffer = readable(weights[name], f'weights of "{name}"')
-                    changes[name] = array_like(buffer)
-                    self._bind(name, "weights", buffer)
-                    self.set_grad(name, gradient)
-                    self._bind(name, "output", writable(changes[name], "output"))
-                if not self.step(**scales).applied:
-                    for change in changes.values():
-                        change.fill(0)
-            finally:
-                for name in changes:
-                    self.set_grad(name, None)
-                    self._bind(name, "weights", None)
-                    self._bind(name, "output", None)
+            chosen = {name: weights[name] for name in gradients}
+            taken = {self._gradient(name, array).address for name, array in gradients.items()}
+            with self._lent(chosen, taken) as buffers:
+                try:
+                    for name, gradient in gradients.items():
+                        changes[name] = array_like(buffers[name])
+                        self.set_grad(name, gradient)
+                        self._bind(name, "output", writable(changes[name], "output"))
+                    if not self.step(**scales).applied:
+                        for change in changes.values():
+                            change.fill(0)
+                finally:
+                    for name in changes:
+                        self.set_grad(name, None)
+                        self._bind(name, "output", None)
             return changes
 
     def average(self, name: str, out: Array, *, weights: Array = None) -> None:
@@ -161,15 +159,8 @@ class Optimizer(Object):
 
         For a parameter from `declare`, pass its `weights`.
         """
-        with self._lock:
-            before = self._bound.get((name, "weights"))
-            assert not isinstance(before, tuple)
-            if weights is not None:
-                self._bind(name, "weights", readable(weights, f'weights of "{name}"'))
-            try:
-                self._call("average_array", self._id(name), writable(out, "out"))
-            finally:
-                self._bind(name, "weights", before)
+        with self._lent({} if weights is None else {name: weights}, set()):
+            self._call("average_array", self._id(name), writable(out, "out"))
 
     def zero_grad(self) -> None:
         """Fills every bound gradient with zeros."""
@@ -179,11 +170,19 @@ class Optimizer(Object):
             self._call("zero_grad")
 
     def save(
-        self, path: Path, *, weights: bool = False, metadata: Mapping[str, str] | None = None
+        self,
+        path: Path,
+        *,
+        weights: bool | Mapping[str, Array] = False,
+        metadata: Mapping[str, str] | None = None,
     ) -> None:
-        """Replaces the file in one go by a checkpoint, which is safetensors."""
-        options = {"weights": weights, "metadata": dict(metadata or {})}
-        self._call("save_with", os.fsencode(path), encoded(options))
+        """Replaces the file in one go by a checkpoint, which is safetensors.
+
+        `weights` may be true, or the arrays of the parameters from `declare`.
+        """
+        options = {"weights": bool(weights), "metadata": dict(metadata or {})}
+        with self._lent(weights if isinstance(weights, Mapping) else {}, set()):
+            self._call("save_with", os.fsencode(path), encoded(options))
 
     def load(self, path: Path, **options: bool) -> dict[str, Any]:
         """The options are weights, partial and keep_options.
@@ -212,6 +211,30 @@ class Optimizer(Object):
     def _bind(self, name: str, role: str, buffer: _core.Buffer | None) -> None:
         self._call(f"set_{role}_array", self._id(name), buffer)
         self._bound[name, role] = buffer
+
+    @contextmanager
+    def _lent(
+        self, weights: Mapping[str, Array], taken: set[int]
+    ) -> Iterator[dict[str, _core.Buffer]]:
+        """Binds immutable weights for a call that only reads them."""
+        buffers: dict[str, _core.Buffer] = {}
+        with self._lock:
+            try:
+                for name, array in weights.items():
+                    self._id(name)
+                    if self._bound[name, "weights"] is not None:
+                        raise ValueError(f'"{name}" is stepped in place; register it by declare')
+                    buffer = readable(array, f'weights of "{name}"')
+                    # Such arrays may share memory without being tied, which the library refuses.
+                    if buffer.address in taken or 0 in buffer.strides:
+                        buffer = readable(np.array(array, order="C"), f'weights of "{name}"')
+                    taken.add(buffer.address)
+                    self._bind(name, "weights", buffer)
+                    buffers[name] = buffer
+                yield buffers
+            finally:
+                for name in buffers:
+                    self._bind(name, "weights", None)
 
     def _note_access(self, name: str, gradient: Array) -> None:
         self._read_only.discard(name)
