@@ -1,8 +1,7 @@
 """Runs clang-tidy on sources: tidy.py COMPILE_COMMANDS[:MORE] WORK_FOLDER FILE ...
 
-Nearly all of its time goes into system headers, so the files of a folder that share their flags are
-checked as one unit. If a unit has a finding, or its files' private names clash, each is checked
-alone, and that decides.
+Nearly all of its time goes into system headers, so the files under src, tests or bench that share
+their flags are checked as one unit. If their private names clash, it is halved until they do not.
 """
 
 import json
@@ -18,10 +17,10 @@ from pathlib import Path
 GCC_ONLY = re.compile(r" (-Winvalid-pch|-include \S+cmake_pch\.hxx|-Wno-maybe-uninitialized)")
 FILE_NAMES = re.compile(r" -[oc] (\"[^\"]*\"|\S+)")
 INCLUDES = re.compile(r'#include "(.+)"')
-# Entry points, and declarations that clang-tidy checks only in the main file.
-STANDS_ALONE = re.compile(
-    r"^int main\(|LLVMFuzzerTestOneInput|^\s*(using [\w:]+;|namespace \w+ =)", re.MULTILINE
-)
+ENTRY_POINT = re.compile(r"^int main\(|LLVMFuzzerTestOneInput", re.MULTILINE)
+# clang-tidy checks these only in the main file, so files that have any get a second, quick look.
+ALIASES = re.compile(r"^\s*(using [\w:]+;|namespace \w+ =)", re.MULTILINE)
+ALIAS_CHECKS = "--checks=-*,misc-unused-using-decls,misc-unused-alias-decls"
 
 
 def flags_by_file(database: Path) -> dict[Path, str]:
@@ -36,19 +35,23 @@ def flags_by_file(database: Path) -> dict[Path, str]:
     return flags
 
 
-def findings(file: Path, flags: str) -> str:
-    command = ["clang-tidy", "--quiet", str(file), "--", *shlex.split(flags)[1:]]
+def findings(file: Path, flags: str, *options: str) -> str:
+    command = ["clang-tidy", "--quiet", *options, str(file), "--", *shlex.split(flags)[1:]]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     return "" if result.returncode == 0 else f"{file}:\n{result.stdout}{result.stderr}"
 
 
 def check_unit(unit: Path, files: list[Path], flags: str) -> str:
-    if len(files) > 1:
-        unit.write_text("".join(f'#include "{file}"  // NOLINT\n' for file in files))
-        if not findings(unit, flags):
-            return ""
-        print(f"checking {files[0].parent} file by file; {unit} did not pass", flush=True)
-    return "".join(findings(file, flags) for file in files)
+    if len(files) == 1:
+        return findings(files[0], flags)
+    unit.write_text("".join(f'#include "{file}"  // NOLINT\n' for file in files))
+    report = findings(unit, flags)
+    if "clang-diagnostic-error" not in report:
+        aliased = [file for file in files if ALIASES.search(file.read_text())]
+        return report + "".join(findings(file, flags, ALIAS_CHECKS) for file in aliased)
+    print(f"halving {unit}, which does not compile as one", flush=True)
+    half = len(files) // 2
+    return check_unit(unit, files[:half], flags) + check_unit(unit, files[half:], flags)
 
 
 def main(databases: str, folder: Path, files: list[Path]) -> int:
@@ -59,13 +62,17 @@ def main(databases: str, folder: Path, files: list[Path]) -> int:
     for file in files:
         if file not in flags:
             sys.exit(f"{file} has no compile command in {databases}")
-        alone = file.suffix == ".c" or STANDS_ALONE.search(file.read_text())
-        units[file if alone else file.parent, flags[file]].append(file)
+        alone = file.suffix == ".c" or ENTRY_POINT.search(file.read_text())
+        units[file if alone else Path(file.relative_to(Path.cwd()).parts[0]), flags[file]].append(
+            file
+        )
     folder.mkdir(exist_ok=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = [
             pool.submit(check_unit, folder / f"unit{number}.cpp", members, unit_flags)
-            for number, ((_, unit_flags), members) in enumerate(units.items())
+            for number, ((_, unit_flags), members) in enumerate(
+                sorted(units.items(), key=lambda unit: -len(unit[1]))
+            )
         ]
     report = "".join(job.result() for job in jobs)
     print(report, end="")

@@ -2,6 +2,7 @@
 // Include mlpack's networks first to get `parts_of`.
 #pragma once
 
+#include <algorithm>
 #include <armadillo>
 #include <memory>
 #include <numeric>
@@ -150,11 +151,9 @@ template <class Network>
 std::vector<Part> parts_of(const Network& network) {
   std::vector<Part> parts;
   detail::add_parts(network.Network(), "", parts);
-  for (auto part = parts.rbegin(); part != parts.rend(); ++part) {
-    if (part->shape.size() == 1) continue;
-    part->role = Role::partner;
-    break;
-  }
+  const auto head = std::find_if(parts.rbegin(), parts.rend(),
+                                 [](const Part& part) { return part.shape.size() > 1; });
+  if (head != parts.rend()) head->role = Role::partner;
   return parts;
 }
 

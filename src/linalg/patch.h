@@ -62,9 +62,9 @@ SPANSTEP_INLINE void for_each_tile(const Product& p, const Region& region, Body 
       const bool is_cut = column + kPatch == region.column_end || (p.symmetric && row == column);
       if (kTilePatches > 1 && is_cut) {
         body.template operator()<1>(row, column);
-      } else {
-        body.template operator()<kTilePatches>(row, column);
+        continue;
       }
+      body.template operator()<kTilePatches>(row, column);
     }
   }
 }

@@ -13,9 +13,11 @@ Sharding::Sharding(const Catalog& catalog, std::unique_ptr<Transport> transport)
       transfer_(collective_) {}
 
 std::span<const Sharding::Placed> Sharding::parts_of(std::size_t param) const {
-  const auto found = std::ranges::equal_range(parts_, static_cast<std::int64_t>(param), {},
-                                              [](const Placed& part) { return part.shard.param; });
-  return {found.begin(), found.end()};
+  const auto start_of = [&](std::size_t id) {
+    return std::ranges::lower_bound(parts_, static_cast<std::int64_t>(id), {},
+                                    [](const Placed& part) { return part.shard.param; });
+  };
+  return {start_of(param), start_of(param + 1)};
 }
 
 std::optional<StatePart> Sharding::state_part(std::size_t param, std::size_t number) const {
