@@ -92,6 +92,9 @@ function(spanstep_add_kernels target)
                                ${SPANSTEP_HIGHWAY_DIR})
     target_compile_definitions(${objects} PRIVATE SPANSTEP_ISA=${isa} NDEBUG
                                Eigen=spanstep_eigen_${isa} hwy=spanstep_hwy_${isa})
+    if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=")
+      target_compile_definitions(${objects} PRIVATE SPANSTEP_SANITIZED)
+    endif()
     # GCC 12 warns about the undefined lanes within its own AVX-512 intrinsics.
     target_compile_options(${objects} PRIVATE ${SPANSTEP_${isa}_FLAGS} ${foreign} -O2 -fno-lto
                            -fno-strict-aliasing

@@ -37,6 +37,14 @@ bool runs(Isa isa) {
 
 }  // namespace
 
+bool has_vnni() {
+#if defined(SPANSTEP_X86_KERNELS)
+  return runs(Isa::avx512) && __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
 Isa resolve(Isa isa) {
   if (isa == Isa::automatic) {
     for (const Isa candidate : kSlowestFirst) {

@@ -12,4 +12,7 @@ inline constexpr std::array<const char*, 5> kIsaNames = {"auto", "baseline", "av
 /// Replaces `automatic` by the best instruction set, and throws for one that cannot run here.
 Isa resolve(Isa isa);
 
+/// Whether AVX-512 comes with its instruction that multiplies and adds integers in one.
+bool has_vnni();
+
 }  // namespace spanstep::internal

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "exec/cpu.h"
 #include "linalg/matrix_engine.h"
 
 namespace spanstep::internal {
@@ -24,9 +25,9 @@ class IntegerEngine : public MatrixEngine<Runner> {
     // The rows of a square are its columns, and the left operand of a Gram matrix is its right.
     const kernels::Packed& b = packed(p.b, false, columns, p.depth);
     const kernels::Packed& a = p.a.data == p.b.data ? b : packed(p.a, !p.symmetric, rows, p.depth);
-    this->for_each_region(
-        rows, columns, divide_up(p.depth, 128),
-        [&](const kernels::Region& region) { kernels_.multiply(p, a, b, region); });
+    const auto kernel = has_vnni() ? kernels_.multiply_vnni : kernels_.multiply;
+    this->for_each_region(rows, columns, divide_up(p.depth, 128),
+                          [&](const kernels::Region& region) { kernel(p, a, b, region); });
     overwritten(p.out, p.alpha * a.identity * b.identity +
                            p.beta * operand(p.addend).packed.identity + p.diagonal);
   }

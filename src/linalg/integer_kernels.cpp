@@ -138,34 +138,41 @@ struct IntegerPass {
   bool resumes;
 };
 
-/// Makes a sum complete, in its register, at this point. GCC would otherwise put off the additions
-/// until all products are there, and spill those.
-SPANSTEP_INLINE void pin([[maybe_unused]] VI& sum) {
+/// Adds the products of the halves of `a` and `b`. `upper` is NEON's alone.
+template <bool kVnni>
+SPANSTEP_INLINE void add_products(VI a, VI b, VI& sum, VI& upper) {
+#if SPANSTEP_LEAST_LANES == 16
+  // Highway has this only in a target of its own, for which every kernel would be compiled again.
+  if constexpr (kVnni) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return;
+  }
+#endif
+  const hn::Repartition<std::int16_t, Ints> halves;
+  sum =
+      hn::ReorderWidenMulAccumulate(kI, hn::BitCast(halves, a), hn::BitCast(halves, b), sum, upper);
 #if HWY_ARCH_X86
+  // GCC would otherwise put off the additions until all products are there, and spill those.
   asm volatile("" : "+v"(sum.raw));
 #endif
 }
 
 /// `kRows` rows of `kPatches` patches side by side, with all their sums in registers.
-template <int kRows, int kPatches>
+template <bool kVnni, int kRows, int kPatches>
 [[gnu::noinline]] void accumulate_pairs(const IntegerPass& pass, std::int64_t first_row) {
   constexpr int kWidth = kPatches * kPatch / kLanes;
-  const hn::Repartition<std::int16_t, Ints> halves;
   const std::int64_t patch_stride = pass.pairs * kPatch;
   const std::int32_t* a = pass.a + first_row;
   const std::int32_t* b = pass.b;
   VI sums[kRows][kWidth];
-  VI upper_sums[kRows][kWidth];  // NEON's alone.
+  VI upper_sums[kRows][kWidth];
   for_each_sum<kRows, kWidth>(
       [&](int i, int j) SPANSTEP_LAMBDA { sums[i][j] = upper_sums[i][j] = hn::Zero(kI); });
   const std::int32_t* const end = b + patch_stride;
   do {
     for_each_sum<kRows, kWidth>([&](int i, int j) SPANSTEP_LAMBDA {
       const VI right = hn::LoadU(kI, b + j * kLanes / kPatch * patch_stride + j * kLanes % kPatch);
-      sums[i][j] =
-          hn::ReorderWidenMulAccumulate(kI, hn::BitCast(halves, hn::Set(kI, a[i])),
-                                        hn::BitCast(halves, right), sums[i][j], upper_sums[i][j]);
-      pin(sums[i][j]);
+      add_products<kVnni>(hn::Set(kI, a[i]), right, sums[i][j], upper_sums[i][j]);
     });
     a += kPatch;
     b += kPatch;
@@ -181,15 +188,16 @@ template <int kRows, int kPatches>
 }
 
 /// Cuts a tile into runs of rows that fill the register file without spilling.
-template <int kPatches>
+template <bool kVnni, int kPatches>
 SPANSTEP_INLINE void accumulate_integer_tile(const IntegerPass& pass) {
   if constexpr (kLanes == 8) {
-    accumulate_pairs<6, kPatches>(pass, 0);
-    accumulate_pairs<5, kPatches>(pass, 6);
-    accumulate_pairs<5, kPatches>(pass, 11);
+    accumulate_pairs<kVnni, 6, kPatches>(pass, 0);
+    accumulate_pairs<kVnni, 5, kPatches>(pass, 6);
+    accumulate_pairs<kVnni, 5, kPatches>(pass, 11);
   } else {
     constexpr int kRows = kLanes == 16 ? 8 : 2;
-    for (std::int64_t i = 0; i < kPatch; i += kRows) accumulate_pairs<kRows, kPatches>(pass, i);
+    for (std::int64_t i = 0; i < kPatch; i += kRows)
+      accumulate_pairs<kVnni, kRows, kPatches>(pass, i);
   }
 }
 
@@ -206,6 +214,7 @@ void start_patch(const Product& p, float s, float t, std::int64_t row, std::int6
   });
 }
 
+template <bool kVnni>
 void multiply_packed(const Product& p, const Packed& a, const Packed& b, const Region& region) {
   const bool has_identity = a.identity != 0 || b.identity != 0;
   for (std::int64_t start = 0; start < p.depth; start += kRun) {
@@ -222,10 +231,10 @@ void multiply_packed(const Product& p, const Packed& a, const Packed& b, const R
         if (a.identity != 0) fetch_patch(p.b, row + kPatch, j);
         start_patch(p, a.identity, b.identity, row, j);
       }
-      accumulate_integer_tile<kPatches>({pairs_of(a, start, row), pairs_of(b, start, column),
-                                         units_of(a, start, row), units_of(b, start, column),
-                                         element(p.out, row, column), p.out.stride,
-                                         pairs_in_run(a, start), start > 0 || has_identity});
+      accumulate_integer_tile<kVnni, kPatches>({pairs_of(a, start, row), pairs_of(b, start, column),
+                                                units_of(a, start, row), units_of(b, start, column),
+                                                element(p.out, row, column), p.out.stride,
+                                                pairs_in_run(a, start), start > 0 || has_identity});
       for (std::int64_t j = column; j < column + kPatches * kPatch; j += kPatch)
         end_pass(p, row, j, end);
     };
@@ -240,7 +249,8 @@ void multiply_packed(const Product& p, const Packed& a, const Packed& b, const R
 
 }  // namespace
 
-const IntegerKernels kIntegerKernels = {pack, multiply_packed};
+const IntegerKernels kIntegerKernels = {pack, multiply_packed<false>,
+                                        multiply_packed<kLanes == 16>};
 
 #else
 

@@ -30,6 +30,8 @@ struct IntegerKernels {
   void (*pack)(const Matrix& in, bool of_rows, const Packed& out, const Region& region);
   /// As `MatrixKernels::multiply`, given the product's operands packed.
   void (*multiply)(const Product& product, const Packed& a, const Packed& b, const Region& region);
+  /// The same bits, for a CPU that `has_vnni`. Only AVX-512 has other code for it.
+  decltype(multiply) multiply_vnni;
 };
 
 SPANSTEP_DISPATCH(IntegerKernels, integer_kernels)

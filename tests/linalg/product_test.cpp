@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "exec/cpu.h"
 #include "exec/float_mode.h"
 #include "linalg/integer_kernels.h"
 #include "support/allocations.h"
@@ -75,13 +76,14 @@ struct IntegerGram {
     table.pack({y.data(), kLines}, false, packed, {0, depth, 0, kLines});
   }
 
-  Values in_regions_of(std::int64_t side) {
+  Values in_regions_of(std::int64_t side, bool vnni = false) {
     Values out(kLines * kLines, NAN);
     const kernels::Matrix in = {y.data(), kLines};
     const kernels::Product product = {{out.data(), kLines}, in, in, depth, true, true};
     for (std::int64_t i = 0; i < kLines; i += side) {
       for (std::int64_t j = 0; j < kLines; j += side)
-        table.multiply(product, packed, packed, {i, i + side, j, j + side});
+        (vnni ? table.multiply_vnni : table.multiply)(product, packed, packed,
+                                                      {i, i + side, j, j + side});
     }
     return out;
   }
@@ -103,7 +105,7 @@ struct IntegerGram {
   kernels::Packed packed;
 };
 
-TEST_CASE("no sum of integers overflows, and the region does not matter") {
+TEST_CASE("no sum of integers overflows, and neither the region nor VNNI matters") {
   constexpr std::int64_t kLines = IntegerGram::kLines;
   for (const Isa isa : available_isas()) {
     if (kernels::integer_kernels(isa).multiply == nullptr) continue;
@@ -117,6 +119,7 @@ TEST_CASE("no sum of integers overflows, and the region does not matter") {
         IntegerGram gram(isa, y, 0);
         const Values whole = gram.in_regions_of(kLines);
         CHECK(same_bits(gram.in_regions_of(kernels::kPatch), whole));
+        CHECK(same_bits(gram.in_regions_of(kLines, has_vnni()), whole));
         CHECK(distance(whole, gram.exact()) <= 1e-5 * distance(gram.exact(), {}) + 1e-36);
       }
     }

@@ -9,8 +9,8 @@ namespace {
 using namespace spanstep;
 
 /// Adam's first step moves each weight by exactly `lr`, against its gradient's sign.
-struct Pair {
-  explicit Pair(const OptimizerOptions& options = {}) : optimizer(options) {}
+struct TwoParams {
+  explicit TwoParams(const OptimizerOptions& options = {}) : optimizer(options) {}
 
   Values a = {1, 1};
   Values b = {1};
@@ -24,7 +24,7 @@ struct Pair {
 };
 
 TEST_CASE("each group has its own rate, which lr_scale multiplies and never overwrites") {
-  Pair pair;
+  TwoParams pair;
   pair.optimizer.step({.lr_scale = 0.5});
   CHECK(pair.a == Values{0.9375, 1.0625});
   CHECK(pair.b == Values{0.75});
@@ -32,7 +32,7 @@ TEST_CASE("each group has its own rate, which lr_scale multiplies and never over
 }
 
 TEST_CASE("a group's options can change between steps") {
-  Pair pair;
+  TwoParams pair;
   pair.optimizer.step();
   pair.optimizer.set_rule(pair.fast, AdamW{.lr = 0});
   pair.optimizer.step();
@@ -64,15 +64,15 @@ TEST_CASE("a parameter without a gradient stands still, step count included") {
 }
 
 TEST_CASE("the report gives the norm of all scaled gradients, when it is measured") {
-  CHECK(Pair().optimizer.step().grad_norm == 13);
-  CHECK(Pair().optimizer.step({.grad_scale = 0.5}).grad_norm == 6.5);
-  CHECK(Pair({.check_finite = false, .max_grad_norm = 1.0}).optimizer.step().grad_norm == 13);
-  CHECK(!Pair({.check_finite = false}).optimizer.step().grad_norm);
+  CHECK(TwoParams().optimizer.step().grad_norm == 13);
+  CHECK(TwoParams().optimizer.step({.grad_scale = 0.5}).grad_norm == 6.5);
+  CHECK(TwoParams({.check_finite = false, .max_grad_norm = 1.0}).optimizer.step().grad_norm == 13);
+  CHECK(!TwoParams({.check_finite = false}).optimizer.step().grad_norm);
 }
 
 TEST_CASE("clipping scales all gradients by one factor, and only down") {
   for (const double limit : {6.5, 100.0}) {
-    Pair pair({.max_grad_norm = limit});
+    TwoParams pair({.max_grad_norm = limit});
     pair.optimizer.step();
     const float factor = limit < 13 ? 0.5F : 1.0F;
     CHECK(distance(read(pair.optimizer.state(pair.first)["exp_avg"]),
@@ -83,7 +83,7 @@ TEST_CASE("clipping scales all gradients by one factor, and only down") {
 }
 
 TEST_CASE("one bad gradient stops every parameter") {
-  Pair pair;
+  TwoParams pair;
   pair.db[0] = NAN;
   CHECK(pair.optimizer.step().bad_param_name == "b");
   CHECK(pair.a == Values{1, 1});
@@ -91,7 +91,7 @@ TEST_CASE("one bad gradient stops every parameter") {
 }
 
 TEST_CASE("the guard judges gradients after grad_scale") {
-  Pair pair;
+  TwoParams pair;
   pair.db[0] = 1e30F;
   CHECK(!pair.optimizer.step().applied);
   CHECK(pair.optimizer.step({.grad_scale = 1e-20}).applied);
@@ -100,7 +100,7 @@ TEST_CASE("the guard judges gradients after grad_scale") {
 }
 
 TEST_CASE("a closure runs before the step, which returns its loss") {
-  Pair pair;
+  TwoParams pair;
   const double loss = pair.optimizer.step(
       [&] {
         pair.db[0] = -1;
@@ -129,21 +129,21 @@ TEST_CASE("zero_grad clears exactly the gradients' elements") {
 }
 
 TEST_CASE("zero_grad refuses a const gradient, and clears no other") {
-  Pair pair;
+  TwoParams pair;
   pair.optimizer.set_grad(pair.second, std::as_const(pair.db));
   check_error([&] { pair.optimizer.zero_grad(); }, {"\"b\"", "const"});
   CHECK(pair.da == Values{3, -4});
 }
 
 TEST_CASE("zero_grad spares weights that have moved onto a gradient") {
-  Pair pair;
+  TwoParams pair;
   pair.optimizer.set_weights(pair.first, pair.da);
   check_error([&] { pair.optimizer.zero_grad(); }, {"\"a\"", "shares memory"});
   CHECK(pair.da == Values{3, -4});
 }
 
 TEST_CASE("parameters are found by name, and an optimizer can move") {
-  Pair pair;
+  TwoParams pair;
   Optimizer moved = std::move(pair.optimizer);
   CHECK(moved.find("b") == pair.second);
   CHECK(!moved.find("c"));
