@@ -43,7 +43,8 @@ def findings(file: Path, flags: str, *options: str) -> str:
 
 def check_unit(unit: Path, files: list[Path], flags: str) -> str:
     if len(files) == 1:
-        return findings(files[0], flags)
+        # A program alone uses few of its headers' templates; the others need no parsing.
+        return findings(files[0], f"{flags} -fdelayed-template-parsing")
     unit.write_text("".join(f'#include "{file}"  // NOLINT\n' for file in files))
     report = findings(unit, flags)
     if "clang-diagnostic-error" not in report:

@@ -33,6 +33,8 @@ target_link_options(spanstep_test_support PUBLIC LINKER:--wrap=malloc)
 
 # The loops that need speed are in the library and in support/; the rest builds faster unoptimized.
 set_source_files_properties(support/golden.cpp support/main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# The models in double call nothing of the library, and are many times slower when instrumented.
+set_source_files_properties(support/exact.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 
 function(spanstep_test_code target)
   spanstep_internal_target(${target})
@@ -40,10 +42,10 @@ function(spanstep_test_code target)
   target_link_libraries(${target} PRIVATE spanstep_test_support)
   # Objects and programs would otherwise get different flags, and could not share the header.
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
-  if(target STREQUAL sharded_cases)
+  if(target STREQUAL test_header)
     target_precompile_headers(${target} PRIVATE support/catch.h)
   else()
-    target_precompile_headers(${target} REUSE_FROM sharded_cases)
+    target_precompile_headers(${target} REUSE_FROM test_header)
   endif()
 endfunction()
 
@@ -51,6 +53,10 @@ function(spanstep_suite name source)
   add_executable(${name} ${source})
   spanstep_test_code(${name})
 endfunction()
+
+file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+add_library(test_header OBJECT ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+spanstep_test_code(test_header)
 
 add_library(sharded_cases OBJECT ${sharded})
 spanstep_test_code(sharded_cases)

@@ -17,7 +17,7 @@ using Mapped = Eigen::Map<Dense<kOrder>, Eigen::Unaligned, Eigen::OuterStride<>>
 
 template <int kOrder>
 Mapped<kOrder> window(float* start, std::int64_t rows, std::int64_t columns, std::int64_t stride) {
-  return {start, rows, columns, Eigen::OuterStride<>(stride)};
+  return Mapped<kOrder>(start, rows, columns, Eigen::OuterStride<>(stride));
 }
 
 }  // namespace

@@ -140,7 +140,7 @@ struct IntegerPass {
 
 /// Adds the products of the halves of `a` and `b`. `upper` is NEON's alone.
 template <bool kVnni>
-SPANSTEP_INLINE void add_products(VI a, VI b, VI& sum, VI& upper) {
+SPANSTEP_HOT inline void add_products(VI a, VI b, VI& sum, VI& upper) {
 #if SPANSTEP_LEAST_LANES == 16
   // Highway has this only in a target of its own, for which every kernel would be compiled again.
   if constexpr (kVnni) {
@@ -166,11 +166,11 @@ template <bool kVnni, int kRows, int kPatches>
   const std::int32_t* b = pass.b;
   VI sums[kRows][kWidth];
   VI upper_sums[kRows][kWidth];
-  for_each_sum<kRows, kWidth>(
-      [&](int i, int j) SPANSTEP_LAMBDA { sums[i][j] = upper_sums[i][j] = hn::Zero(kI); });
+  for_each_sum<kRows, kWidth>([&](int i, int j)
+                                  SPANSTEP_HOT { sums[i][j] = upper_sums[i][j] = hn::Zero(kI); });
   const std::int32_t* const end = b + patch_stride;
   do {
-    for_each_sum<kRows, kWidth>([&](int i, int j) SPANSTEP_LAMBDA {
+    for_each_sum<kRows, kWidth>([&](int i, int j) SPANSTEP_HOT {
       const VI right = hn::LoadU(kI, b + j * kLanes / kPatch * patch_stride + j * kLanes % kPatch);
       add_products<kVnni>(hn::Set(kI, a[i]), right, sums[i][j], upper_sums[i][j]);
     });
@@ -178,7 +178,7 @@ template <bool kVnni, int kRows, int kPatches>
     b += kPatch;
   } while (b != end);
   const IntegerPass p = pass;
-  for_each_sum<kRows, kWidth>([&](int i, int j) SPANSTEP_LAMBDA {
+  for_each_sum<kRows, kWidth>([&](int i, int j) SPANSTEP_HOT {
     float* out = p.out + (first_row + i) * p.out_stride + j * kLanes;
     const V sum = hn::ConvertTo(kF, hn::RearrangeToOddPlusEven(sums[i][j], upper_sums[i][j]));
     store(hn::MulAdd(hn::Mul(sum, load(p.b_units + j * kLanes)), splat(p.a_units[first_row + i]),

@@ -33,25 +33,25 @@ template <int kRows, int kPatches, bool kTransposed, bool kLooksAhead = false>
   const float* b = pass.b;
   float* out = pass.out + first_row * out_stride;
   V sums[kRows][kWidth];
-  const auto each_sum = [&](auto body) SPANSTEP_LAMBDA {
+  const auto each_sum = [&](auto body) SPANSTEP_HOT {
     for_each_sum<kRows, kWidth>([&](int i, int j)
-                                    SPANSTEP_LAMBDA { body(sums[i][j], i, j * kLanes); });
+                                    SPANSTEP_HOT { body(sums[i][j], i, j * kLanes); });
   };
-  each_sum([](V& sum, int, std::int64_t) SPANSTEP_LAMBDA { sum = hn::Zero(kF); });
+  each_sum([](V& sum, int, std::int64_t) SPANSTEP_HOT { sum = hn::Zero(kF); });
   std::int64_t left = pass.depth;
   do {
     each_sum([&](V& sum, int i, std::int64_t j)
-                 SPANSTEP_LAMBDA { sum = hn::MulAdd(splat(a[i * across]), load(b + j), sum); });
+                 SPANSTEP_HOT { sum = hn::MulAdd(splat(a[i * across]), load(b + j), sum); });
     if (kLooksAhead) prefetch(a + kPatch);
     a += along;
     b += b_stride;
   } while (--left > 0);
   if (pass.resumes) {
     each_sum([&](V& sum, int i, std::int64_t j)
-                 SPANSTEP_LAMBDA { sum = hn::Add(sum, load(out + i * out_stride + j)); });
+                 SPANSTEP_HOT { sum = hn::Add(sum, load(out + i * out_stride + j)); });
   }
   each_sum([&](V& sum, int i, std::int64_t j)
-               SPANSTEP_LAMBDA { store(sum, out + i * out_stride + j); });
+               SPANSTEP_HOT { store(sum, out + i * out_stride + j); });
 }
 
 /// Cuts a tile into runs of rows that fill the register file without spilling.

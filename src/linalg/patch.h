@@ -71,7 +71,7 @@ SPANSTEP_INLINE void for_each_tile(const Product& p, const Region& region, Body 
 
 /// Calls `body(i, j)`, unrolled so that arrays of vectors can stay in registers.
 template <int kRows, int kWidth, class Body>
-SPANSTEP_INLINE void for_each_sum(Body body) {
+SPANSTEP_HOT inline void for_each_sum(Body body) {
 #pragma GCC unroll 16
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 16

@@ -4,7 +4,11 @@ project(spanstep_python LANGUAGES C CXX)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-add_subdirectory(../.. library EXCLUDE_FROM_ALL)
+if(spanstep_ROOT) # Where the static library of this same checkout is installed already.
+  find_package(spanstep CONFIG REQUIRED)
+else()
+  add_subdirectory(../.. library EXCLUDE_FROM_ALL)
+endif()
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp tables.cpp)
 target_include_directories(_core PRIVATE ..)

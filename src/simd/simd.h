@@ -33,12 +33,13 @@ static_assert(HWY_MAX_BYTES >= 4 * SPANSTEP_LEAST_LANES && HWY_NATIVE_FMA,
               "the flags did not select the Highway target that they were meant to");
 #endif
 
+#define SPANSTEP_HOT __attribute__((always_inline))  // For the products' innermost loops.
 #if defined(SPANSTEP_SANITIZED)  // Instrumenting every inlined copy would take minutes.
 #define SPANSTEP_INLINE inline
 #define SPANSTEP_LAMBDA
 #else
 #define SPANSTEP_INLINE [[gnu::always_inline]] inline
-#define SPANSTEP_LAMBDA __attribute__((always_inline))
+#define SPANSTEP_LAMBDA SPANSTEP_HOT
 #endif
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA {

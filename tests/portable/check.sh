@@ -10,6 +10,7 @@ prefix=$root/build/portable
 mkdir -p "$prefix/include" "$prefix/lib/cmake"
 ln -sf /usr/include/{eigen3,hwy,nlohmann,catch2} "$prefix/include"
 cp -r /usr/lib/cmake/Catch2 "$prefix/lib/cmake"
+ln -sf /usr/lib/libCatch2WithMain.a "$prefix/lib" # Unused, but its CMake files look for it.
 
 suites=({rules,lut}/golden_test checkpoint/{faults,resume,whole_run}_test kv/storage_test)
 run_suites() {

@@ -14,13 +14,13 @@ std::atomic<std::int64_t> limit = kUnlimited;
 }  // namespace
 
 // The linker's --wrap=malloc sends the static library's calls, Eigen's among them, through here.
-// NOLINTBEGIN(bugprone-reserved-identifier)
+// NOLINTBEGIN(clang-diagnostic-reserved-identifier)
 extern "C" void* __real_malloc(std::size_t bytes);
 extern "C" void* __wrap_malloc(std::size_t bytes) {
   calls.fetch_add(1, std::memory_order_relaxed);
   return __real_malloc(bytes);
 }
-// NOLINTEND(bugprone-reserved-identifier)
+// NOLINTEND(clang-diagnostic-reserved-identifier)
 
 void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
   const bool refused =

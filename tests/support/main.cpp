@@ -18,7 +18,7 @@ void test::check_error(const std::function<void()>& action,
 }
 
 // LLVM's OpenMP runtime loses a block for each thread that a team drops.
-// NOLINTNEXTLINE(bugprone-reserved-identifier)
+// NOLINTNEXTLINE(clang-diagnostic-reserved-identifier)
 extern "C" SPANSTEP_API const char* __lsan_default_suppressions() { return "leak:libomp.so"; }
 
 int main(int argc, char** argv) { return Catch::Session().run(argc, argv); }

@@ -38,9 +38,19 @@ std::int64_t count_of(const Shape& shape) {
 
 Values gaussian(std::int64_t count, std::uint64_t seed, float spread) {
   std::mt19937_64 random(seed);
-  std::normal_distribution<float> normal(0, spread);
+  const auto uniform = [&] { return static_cast<float>(random()) * 0x1p-63F - 1; };
   Values values(count);
-  for (float& value : values) value = normal(random);
+  // Marsaglia's polar method. Under Clang, std::normal_distribution took a third of the tests'
+  // time.
+  for (std::int64_t i = 0; i < count;) {
+    const float x = uniform();
+    const float y = uniform();
+    const float square = x * x + y * y;
+    if (square > 1 || square == 0) continue;
+    const float factor = std::sqrt(-2 * std::log(square) / square);
+    values[i++] = y * factor * spread;
+    if (i < count) values[i++] = x * factor * spread;
+  }
   return values;
 }
 
