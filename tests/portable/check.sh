@@ -34,7 +34,7 @@ for target in "$@"; do
     macos)
       need_python zig ziglang
       for tool in cc c++ ar ranlib; do
-        [[ $tool == c* ]] && flags='-target aarch64-macos' || flags=
+        [[ $tool == c* ]] && flags='-target aarch64-macos -g0 -fno-sanitize=undefined' || flags=
         printf '#!/usr/bin/env bash\nexec %q -m ziglang %s %s "$@"\n' \
           "$root/build/python/zig/bin/python" "$tool" "$flags" >"$prefix/zig-$tool"
         chmod +x "$prefix/zig-$tool"
@@ -43,8 +43,7 @@ for target in "$@"; do
       cmake -S tests/portable -B build/macos -G Ninja --log-level=WARNING \
         -DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_SYSTEM_PROCESSOR=arm64 -DCMAKE_PREFIX_PATH="$prefix" \
         -DCMAKE_C_COMPILER="$prefix/zig-cc" -DCMAKE_CXX_COMPILER="$prefix/zig-c++" \
-        -DCMAKE_AR="$prefix/zig-ar" -DCMAKE_RANLIB="$prefix/zig-ranlib" -DSPANSTEP_OPENMP=OFF \
-        -DCMAKE_CXX_FLAGS='-g0 -fno-sanitize=undefined'
+        -DCMAKE_AR="$prefix/zig-ar" -DCMAKE_RANLIB="$prefix/zig-ranlib" -DSPANSTEP_OPENMP=OFF
       cmake --build build/macos --parallel "$(nproc)" ;;
   esac
 done
