@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
@@ -20,9 +21,9 @@ using spanstep::DType;
 
 constexpr const char* kColumns = R"(
 Time, CPU         The mean time of a run, on the clock and of the calling thread.
-ns/value          The fastest run, for one weight or quantized value.
+ns/value          The median run, for one weight or quantized value.
 GB/s, GFLOP/s     Its rate: the bytes that it must move, or the least operations that it needs.
-percent_of_limit  That rate over a plain loop's, which only moves memory or multiplies in float32.
+percent_of_limit  The best rate over that of a plain loop, which only moves memory or multiplies.
 For the time and memory of your own job: bench/run micro --shape 4096x1024 --rule muon
 )";
 
@@ -92,7 +93,7 @@ void add(const std::string& name, bool every_isa,
 
 void measure(benchmark::State& state, const Setup& setup, const Work& work,
              const std::function<void()>& action) {
-  double best = seconds_of(action);
+  std::vector<double> times = {seconds_of(action)};
   double bound = 0;
   double since_probe = 1;
   std::array<double, 2> rates = {};
@@ -104,14 +105,14 @@ void measure(benchmark::State& state, const Setup& setup, const Work& work,
       since_probe = 0;
       state.ResumeTiming();
     }
-    const double seconds = seconds_of(action);
-    best = std::min(best, seconds);
-    since_probe += seconds;
+    since_probe += times.emplace_back(seconds_of(action));
   }
-  state.counters["ns/value"] = 1e9 * best / work.values;
-  state.counters[unit_of(work.limit)] = 1e-9 * work.amount / best;
+  std::ranges::sort(times);
+  const double median = times[(times.size() - 1) / 2];
+  state.counters["ns/value"] = 1e9 * median / work.values;
+  state.counters[unit_of(work.limit)] = 1e-9 * work.amount / median;
   if (work.limit == Limit::none) return;
-  state.counters["percent_of_limit"] = 100 * bound / best;
+  state.counters["percent_of_limit"] = 100 * bound / times.front();
 }
 
 void add_limits() {

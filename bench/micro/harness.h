@@ -31,7 +31,7 @@ void add(const std::string& name, bool every_isa,
 
 double seconds_of(const std::function<void()>& action);
 
-/// Times `action`. The counters come from its fastest run, which a noisy machine disturbs least.
+/// Times `action`. The counters give its median run, and its best over the limit's best.
 void measure(benchmark::State& state, const Setup& setup, const Work& work,
              const std::function<void()>& action);
 
