@@ -142,7 +142,7 @@ class RuleDefinition {
                                                const Extents& /*whole*/) const {
     return 1;
   }
-  /// The time for one value, where AdamW's is 1.
+  /// The time for one value, where an elementwise rule with two moments takes 1.
   [[nodiscard]] virtual double cost(const Rule& /*options*/, const Extents& /*whole*/) const {
     return 1;
   }
