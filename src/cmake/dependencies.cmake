@@ -2,6 +2,11 @@
 
 option(SPANSTEP_FETCH "Download a dependency that is neither a target nor installed" ON)
 
+# A function keeps the policies that stood where it was defined.
+if(POLICY CMP0135)
+  cmake_policy(SET CMP0135 NEW)
+endif()
+
 # Sets `variable` to where `header` is: the include folders of the host's `target`, an installed
 # package, or a pinned release, of which only the headers are used.
 function(spanstep_dependency variable)
@@ -40,9 +45,6 @@ function(spanstep_check_version name file pattern least)
   endif()
 endfunction()
 
-if(POLICY CMP0135)
-  cmake_policy(SET CMP0135 NEW)
-endif()
 spanstep_dependency(SPANSTEP_EIGEN_DIR NAME eigen TARGET Eigen3::Eigen HEADER Eigen/Core
                     DEBIAN libeigen3-dev
                     URL https://gitlab.com/libeigen/eigen/-/archive/3.4.0/eigen-3.4.0.tar.gz)
