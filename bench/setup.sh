@@ -17,6 +17,8 @@ have() {
   esac
 }
 
+if have ccache; then export CMAKE_C_COMPILER_LAUNCHER=ccache CMAKE_CXX_COMPILER_LAUNCHER=ccache; fi
+
 # Each argument is PACKAGE=PROOF: the Debian package is installed unless `have PROOF`.
 need() {
   local entry missing=() sudo=()
