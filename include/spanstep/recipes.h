@@ -56,6 +56,9 @@ struct OfficialMuonWithAuxAdam {
   double eps = 1e-10;
   std::int64_t ns_steps = 5;
   Arithmetic arithmetic = Arithmetic::f32;
+  NsNormalization normalization = NsNormalization::frobenius;
+  MuonMethod method = MuonMethod::newton_schulz;
+  std::int64_t poles = 2;
 };
 
 /// The rule `spanstep::AdamCM` for everything.

@@ -84,8 +84,17 @@ struct NsCoefficients {
   std::optional<std::vector<NsStep>> list = {};  ///< If given, it is used in place of the preset.
 };
 
-/// Nesterov momentum, orthogonalized by a Newton-Schulz iteration (Jordan et al.). For hidden
-/// matrices. Half of AdamW's state, and by far the most arithmetic per step.
+/// How Muon orthogonalizes. The state is the same, so a run can change between them.
+enum class MuonMethod {
+  newton_schulz,  ///< The iteration that Muon's authors use.
+  /// One rational function, by Cholesky inverses: it trains as well, with a third of the
+  /// arithmetic. `ns_steps`, `coefficients` and `normalization` must keep their defaults, and bf16
+  /// is refused.
+  direct,
+};
+
+/// Nesterov momentum, orthogonalized (Jordan et al.). For hidden matrices. Half of AdamW's state,
+/// and by far the most arithmetic per step.
 struct Muon {
   double lr = 0.01;
   double momentum = 0.95;
@@ -104,6 +113,9 @@ struct Muon {
   NsNormalization normalization = NsNormalization::frobenius;
   bool maximize = false;
   std::optional<double> average_decay = {};
+  MuonMethod method = MuonMethod::newton_schulz;
+  /// For `direct`: 1 or 2. One saves an inverse, and lifts the smallest singular values less.
+  std::int64_t poles = 2;
 };
 
 /// Momentum, partly orthogonalized tile by tile, at a cost per weight that does not grow with the

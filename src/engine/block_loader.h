@@ -30,6 +30,9 @@ struct WorkerScratch {
   std::byte* start = nullptr;
   std::int64_t staging_bytes = 0;
   std::int64_t task_bytes = 0;
+  /// Apart from that, each worker's room for a shareable task. A shared task takes all the rooms.
+  std::byte* rooms = nullptr;
+  std::int64_t room_bytes = 0;
 
   [[nodiscard]] std::byte* of(int worker) const {
     return start + worker * (staging_bytes + task_bytes);
@@ -55,6 +58,8 @@ class BlockLoader {
   [[nodiscard]] std::byte* task_scratch() const {
     return scratch_.of(worker_) + scratch_.staging_bytes;
   }
+  /// `RuleScratch::shareable`
+  [[nodiscard]] std::byte* room() const { return scratch_.rooms + worker_ * scratch_.room_bytes; }
 
   /// Calls `body(block, matrix)` for each matrix of a box, given in the order of the walk. Operands
   /// whose lines are not contiguous, or too narrow for float64 arithmetic, go through a copy, which

@@ -82,7 +82,10 @@ struct RuleScratch {
   /// For a task that may run on all threads, through `run_shared`. 0 if there are none.
   std::int64_t shareable = 0;
   std::int64_t shareable_tasks = 0;
-  bool always_shared = false;
+  /// Too large to give each worker room for as a matter of course. Each gets it only if those rooms
+  /// together stay within the sum of all parameters' allowances.
+  bool is_large = false;
+  std::int64_t allowance = 0;
 
   friend bool operator==(const RuleScratch&, const RuleScratch&) = default;
 };

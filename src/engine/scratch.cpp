@@ -12,7 +12,11 @@ void ScratchNeeds::add(const Rule& rule, const ConstView& weights, const Shard* 
   staging_bytes_ = std::max(staging_bytes_, BlockLoader::staging_bytes(weights));
   task_bytes_ = std::max(task_bytes_, own.task);
   shared_bytes_ = std::max(shared_bytes_, own.shareable);
-  if (own.always_shared) return;
+  if (own.is_large) {
+    if (own.allowance > 0) large_bytes_ = std::max(large_bytes_, own.shareable);
+    allowance_ += own.allowance;
+    return;
+  }
   either_bytes_ = std::max(either_bytes_, own.shareable);
   either_total_ += static_cast<double>(own.shareable) * static_cast<double>(own.shareable_tasks);
 }
@@ -38,13 +42,15 @@ Scratch ScratchNeeds::carve(Arena& arena, int workers) const {
   const double worth = std::max(either_total_ / workers, kAlwaysWorthIt);
   const auto either =
       static_cast<std::int64_t>(std::min(static_cast<double>(either_bytes_), worth));
+  const std::int64_t room = round_up(
+      std::max(either, large_bytes_ <= allowance_ / workers ? large_bytes_ : 0), kCacheLine);
 
   Scratch scratch;
   scratch.starts = arena.take<std::int64_t>(params_ + 1);
   scratch.carries = arena.take<std::byte>(carry_bytes_);
   scratch.changes = arena.take<kernels::ChangeSums>(workers * params_);
-  scratch.shared = arena.take<std::byte>(shared_bytes_);
-  scratch.workers = {nullptr, staging_bytes_, round_up(std::max(task_bytes_, either), kCacheLine)};
+  scratch.workers = {nullptr, staging_bytes_, round_up(task_bytes_, kCacheLine),
+                     arena.take<std::byte>(std::max(shared_bytes_, workers * room)), room};
   scratch.workers.start =
       arena.take<std::byte>(workers * (staging_bytes_ + scratch.workers.task_bytes));
   return scratch;

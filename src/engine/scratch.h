@@ -9,7 +9,6 @@ struct Scratch {
   std::int64_t* starts = nullptr;  ///< Where each parameter begins in a phase, and one more.
   std::byte* carries = nullptr;    ///< For the guard's partial sums, and then for the rules.
   kernels::ChangeSums* changes = nullptr;
-  std::byte* shared = nullptr;  ///< For the one task that all threads work on.
   WorkerScratch workers;
 };
 
@@ -32,6 +31,9 @@ class ScratchNeeds {
   /// Of the tasks that may run either on one worker or on all: the largest, and the sum.
   std::int64_t either_bytes_ = 0;
   double either_total_ = 0;
+  /// Of the large tasks with an allowance: the largest, and the sum of the allowances.
+  std::int64_t large_bytes_ = 0;
+  std::int64_t allowance_ = 0;
 };
 
 }  // namespace spanstep::internal

@@ -15,8 +15,7 @@ bool has_work(const Part& part, const BoundParam& param, int stage) {
 /// A task runs on one worker unless it lacks the room there, or would keep the others waiting.
 void choose_shared(const StepContext& context, std::span<BoundParam> params) {
   const auto fits = [&](const BoundParam& param) {
-    return !param.scratch.always_shared &&
-           param.scratch.shareable <= context.scratch.workers.task_bytes;
+    return param.scratch.shareable <= context.scratch.workers.room_bytes;
   };
   double total = 0;
   for (const BoundParam& param : params) {

@@ -31,9 +31,10 @@ void multiply_eigen(const Product& p, const Region& region) {
         p.symmetric ? least(region.column_end, row + kPatch) : region.column_end;
     for (std::int64_t column = region.column; column < end; column += kPatch) {
       auto out = window<Eigen::RowMajor>(element(p.out, row, column), kPatch, kPatch, p.out.stride);
-      out.setZero();
-      for (std::int64_t start = 0; start < p.depth; start += kPassDepth) {
-        const std::int64_t depth = least(kPassDepth, p.depth - start);
+      if (!p.adds) out.setZero();
+      const Depths depths = depths_of(p, row, column);
+      for (std::int64_t start = depths.first; start < depths.end; start += kPassDepth) {
+        const std::int64_t depth = least(kPassDepth, depths.end - start);
         const auto b =
             window<Eigen::RowMajor>(element(p.b, start, column), depth, kPatch, p.b.stride);
         if (p.a_transposed) {
@@ -43,7 +44,7 @@ void multiply_eigen(const Product& p, const Region& region) {
           out.noalias() +=
               window<Eigen::RowMajor>(element(p.a, row, start), kPatch, depth, p.a.stride) * b;
         }
-        end_pass(p, row, column, start + depth);
+        end_pass(p, row, column, start + depth, depths.end);
       }
     }
   }

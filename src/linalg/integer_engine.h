@@ -2,6 +2,7 @@
 
 #include "exec/cpu.h"
 #include "linalg/matrix_engine.h"
+#include "linalg/newton_schulz.h"
 
 namespace spanstep::internal {
 

@@ -21,11 +21,12 @@ SPANSTEP_INLINE std::int64_t pairs_in_run(const Packed& packed, std::int64_t sta
 /// The run that begins at depth `start`, of the patch that begins at `line`.
 SPANSTEP_INLINE std::int32_t* pairs_of(const Packed& packed, std::int64_t start,
                                        std::int64_t line) {
-  return packed.pairs + start / 2 * packed.lines + line * pairs_in_run(packed, start);
+  return packed.pairs + start / 2 * packed.lines +
+         (packed.first_line + line) * pairs_in_run(packed, start);
 }
 
 SPANSTEP_INLINE float* units_of(const Packed& packed, std::int64_t start, std::int64_t line) {
-  return packed.units + start / kRun * packed.lines + line;
+  return packed.units + start / kRun * packed.lines + packed.first_line + line;
 }
 
 /// A factor in [1, 1 + 1/32) for each line from `first` on. Lines with equal values would otherwise
@@ -99,6 +100,8 @@ SPANSTEP_INLINE void round_run(const float* run, std::int64_t count, std::int64_
 }
 
 void pack(const Matrix& matrix, bool of_rows, const Packed& out, const Region& region) {
+  SPANSTEP_ASSERT(region.row % kRun == 0 && region.column % kPatch == 0);
+  SPANSTEP_ASSERT(out.first_line == 0 && region.column_end <= out.lines);
   const Matrix in = matrix;
   alignas(64) float run[kRun * kPatch];
   for (std::int64_t start = region.row; start < region.row_end; start += kRun) {
@@ -216,6 +219,8 @@ void start_patch(const Product& p, float s, float t, std::int64_t row, std::int6
 
 template <bool kVnni>
 void multiply_packed(const Product& p, const Packed& a, const Packed& b, const Region& region) {
+  assert_valid(p, region);
+  SPANSTEP_ASSERT(p.lower == Lower::neither && !p.adds && a.depth == p.depth && b.depth == p.depth);
   const bool has_identity = a.identity != 0 || b.identity != 0;
   for (std::int64_t start = 0; start < p.depth; start += kRun) {
     const std::int64_t end = least(start + kRun, p.depth);
@@ -236,7 +241,7 @@ void multiply_packed(const Product& p, const Packed& a, const Packed& b, const R
                                                 element(p.out, row, column), p.out.stride,
                                                 pairs_in_run(a, start), start > 0 || has_identity});
       for (std::int64_t j = column; j < column + kPatches * kPatch; j += kPatch)
-        end_pass(p, row, j, end);
+        end_pass(p, row, j, end, p.depth);
     };
     for_each_tile(p, region, tile);
   }

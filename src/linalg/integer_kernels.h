@@ -21,6 +21,7 @@ struct Packed {
   std::int64_t lines = 0;  ///< With padding.
   std::int64_t depth = 0;  ///< Without.
   float identity = 0;
+  std::int64_t first_line = 0;  ///< A product may take the lines from here on as its operand.
 };
 
 /// Null where integers would be slower than float32.

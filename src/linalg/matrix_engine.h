@@ -1,6 +1,7 @@
 #pragma once
 
-#include "linalg/newton_schulz.h"
+#include "linalg/padding.h"
+#include "spanstep/dtype.h"
 
 namespace spanstep::internal {
 
@@ -54,7 +55,7 @@ struct MatrixEngine {
 
   template <class Body>
   void for_each_region(std::int64_t rows, std::int64_t columns, std::int64_t cost_per_value,
-                       Body body) const {
+                       Body body, std::int64_t least_side = kernels::kPatch) const {
     rows = padded(rows);
     columns = padded(columns);
     if (runner.workers() == 1 && std::max(rows, columns) <= kLargestRegion) {
@@ -64,7 +65,7 @@ struct MatrixEngine {
       return divide_up(rows, side) * divide_up(columns, side);
     };
     std::int64_t side = kLargestRegion;
-    while (side > kernels::kPatch && count(side) < 16 * (runner.workers() - 1)) side /= 2;
+    while (side > least_side && count(side) < 16 * (runner.workers() - 1)) side /= 2;
     const std::int64_t across = divide_up(columns, side);
     runner.run(count(side), rows * columns * cost_per_value, [&](std::int64_t task) {
       const std::int64_t row = task / across * side;

@@ -70,26 +70,30 @@ SPANSTEP_INLINE void accumulate_tile(const Pass& pass) {
 
 template <bool kTransposed>
 void multiply_region(const Product& p, const Region& region) {
-  for (std::int64_t start = 0; start < p.depth; start += kPassDepth) {
-    const std::int64_t end = least(start + kPassDepth, p.depth);
-    for_each_tile(p, region,
-                  [&]<int kPatches>(std::int64_t row, std::int64_t column) SPANSTEP_LAMBDA {
-                    for (std::int64_t j = column; j < column + kPatches * kPatch; j += kPatch) {
-                      fetch_patch(p.out, row + kPatch, j);
-                      if (end == p.depth) continue;
-                      // Between them, the patches of a region bring the next pass's operands into
-                      // L2.
-                      const std::int64_t k = end + j - region.column;
-                      kTransposed ? fetch_patch(p.a, k, row) : fetch_patch(p.a, row, k);
-                      fetch_patch(p.b, end + row - region.row, j);
-                    }
-                    accumulate_tile<kPatches, kTransposed>(
-                        {kTransposed ? element(p.a, start, row) : element(p.a, row, start),
-                         element(p.b, start, column), element(p.out, row, column), p.a.stride,
-                         p.b.stride, p.out.stride, end - start, start > 0});
-                    for (std::int64_t j = column; j < column + kPatches * kPatch; j += kPatch)
-                      end_pass(p, row, j, end);
-                  });
+  const std::int64_t first = depths_of(p, region.row, region.column).first;
+  const std::int64_t last = depths_of(p, region.row_end - kPatch, region.column).end;
+  for (std::int64_t pass = first / kPassDepth * kPassDepth; pass < last; pass += kPassDepth) {
+    const auto tile = [&]<int kPatches>(std::int64_t row, std::int64_t column) SPANSTEP_LAMBDA {
+      const Depths depths = depths_of(p, row, column);
+      const std::int64_t start = most(pass, depths.first);
+      const std::int64_t end = least(pass + kPassDepth, depths.end);
+      if (start >= end) return;
+      for (std::int64_t j = column; j < column + kPatches * kPatch; j += kPatch) {
+        fetch_patch(p.out, row + kPatch, j);
+        if (end == depths.end) continue;
+        // Between them, the patches of a region bring the next pass's operands into L2.
+        const std::int64_t k = end + j - region.column;
+        kTransposed ? fetch_patch(p.a, k, row) : fetch_patch(p.a, row, k);
+        fetch_patch(p.b, end + row - region.row, j);
+      }
+      accumulate_tile<kPatches, kTransposed>(
+          {kTransposed ? element(p.a, start, row) : element(p.a, row, start),
+           element(p.b, start, column), element(p.out, row, column), p.a.stride, p.b.stride,
+           p.out.stride, end - start, p.adds || start > depths.first});
+      for (std::int64_t j = column; j < column + kPatches * kPatch; j += kPatch)
+        end_pass(p, row, j, end, depths.end);
+    };
+    for_each_tile(p, region, tile);
   }
 }
 
@@ -103,6 +107,7 @@ void multiply_highway(const Product& product, const Region& region) {
 constexpr auto kFaster = HWY_NATIVE_FMA && kLanes > 1 ? multiply_highway : multiply_eigen;
 
 void multiply(const Product& product, const Region& region) {
+  assert_valid(product, region);
   if (product.out.stride >= kPatch) return kFaster(product, region);
   // Whole patches of a thin result would overlap, so each is computed aside.
   alignas(64) float patch[kPatch * kPatch];
@@ -156,9 +161,36 @@ void square_sums(const Matrix& matrix, bool of_columns, std::int64_t first, std:
   }
 }
 
+/// Gaussian elimination on [square | I], a row at a time, which leaves [R | R^-T].
+void invert_leaf(const Matrix& square, const Matrix& out, std::int64_t side, float least_pivot) {
+  SPANSTEP_ASSERT(side > 0 && side <= kLeaf && square.stride >= kLeaf && out.stride >= kLeaf);
+  constexpr int kWidth = kLeaf / kLanes;
+  alignas(64) float rows[kLeaf][2 * kLeaf];
+  for (std::int64_t i = 0; i < side; ++i) {
+    V sums[2][kWidth];
+    for_each_sum<2, kWidth>([&](int half, int j) SPANSTEP_LAMBDA { sums[half][j] = hn::Zero(kF); });
+    for (std::int64_t k = 0; k < i; ++k) {
+      for_each_sum<2, kWidth>([&](int half, int j) SPANSTEP_LAMBDA {
+        sums[half][j] = hn::NegMulAdd(splat(rows[k][i]), load(rows[k] + half * kLeaf + j * kLanes),
+                                      sums[half][j]);
+      });
+    }
+    float* const row = rows[i];
+    for_each_sum<1, kWidth>([&](int, int j) SPANSTEP_LAMBDA {
+      store(hn::Add(sums[0][j], load(element(square, i, j * kLanes))), row + j * kLanes);
+      store(sums[1][j], row + kLeaf + j * kLanes);
+    });
+    const float factor = 1 / __builtin_sqrtf(most(row[i], least_pivot));
+    for (std::int64_t j = 0; j < 2 * kLeaf; j += kLanes)
+      store(hn::Mul(load(row + j), splat(factor)), row + j);
+    row[kLeaf + i] = factor;
+    std::memcpy(element(out, i, 0), row + kLeaf, kLeaf * sizeof(float));
+  }
+}
+
 }  // namespace
 
-const MatrixKernels kMatrixKernels = {multiply, multiply_highway, multiply_eigen, scale,
-                                      square_sums};
+const MatrixKernels kMatrixKernels = {multiply, multiply_highway, multiply_eigen,
+                                      scale,    square_sums,      invert_leaf};
 
 }  // namespace spanstep::internal::kernels::SPANSTEP_ISA

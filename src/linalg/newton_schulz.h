@@ -12,6 +12,7 @@
 
 #include "exec/grid.h"
 #include "linalg/integer_kernels.h"
+#include "linalg/padding.h"
 #include "spanstep/rules.h"
 
 namespace spanstep::internal {
@@ -34,25 +35,6 @@ inline constexpr std::int64_t kLeastIntegerSide = 96;
 constexpr bool takes_integers(const Iteration& iteration, const Extents& piece) {
   return iteration.arithmetic == Arithmetic::i16 &&
          std::min(piece[1], piece[2]) >= kLeastIntegerSide;
-}
-
-constexpr std::int64_t padded(std::int64_t side) { return round_up(side, kernels::kPatch); }
-
-/// An odd number of cache lines spreads a column over all sets of the cache.
-constexpr std::int64_t padded_stride(std::int64_t side) {
-  return padded(side) <= 2 * kernels::kPatch ? padded(side) : padded(side) | kernels::kPatch;
-}
-
-/// Up to this length, padding a short side costs too little memory to avoid.
-inline constexpr std::int64_t kLongestPadded = 256;
-
-/// Whether the short side goes without padding, which would take more room than the values.
-constexpr bool is_thin(std::int64_t rows, std::int64_t columns) {
-  return 2 * std::min(rows, columns) <= kernels::kPatch && std::max(rows, columns) > kLongestPadded;
-}
-
-constexpr std::int64_t stride_of(std::int64_t rows, std::int64_t columns) {
-  return is_thin(rows, columns) && columns < rows ? columns : padded_stride(columns);
 }
 
 /// In the units of `Threads::run`, for one piece of [1, rows, columns].
@@ -110,8 +92,9 @@ class NewtonSchulz {
         spare_{scratch.squares[3], g_.stride},
         sums_(scratch.row_factors) {}
 
-  /// Returns the result, which is in one of the two wholes.
-  kernels::Matrix run(const Iteration& iteration) {
+  /// Returns the result, which is in one of the two wholes. `norm_added` joins the Schatten 4-norm.
+  kernels::Matrix run(const Iteration& iteration, double norm_added) {
+    norm_added_ = norm_added;
     const bool rounds = iteration.arithmetic == Arithmetic::bf16;
     bool normalizes = iteration.normalization == NsNormalization::schatten4;
     if (normalizes && (rounds || iteration.steps == 0)) {
@@ -138,9 +121,11 @@ class NewtonSchulz {
   /// again from Y removes them.
   [[nodiscard]] std::int64_t small_steps(const Iteration& iteration, std::int64_t step) const {
     if (!iteration.may_stay_small || 2 * height_ <= 3 * side_) return 1;
-    // Those of float32 matter most in the first steps, where they can make G indefinite.
+    // Float32's errors matter most in the first steps, where they can make G indefinite.
     if (!Engine::kInIntegers) return step == 0 ? 2 : 3;
-    // Those of integers grow with Q's identity part, and matter most once Q has left that behind.
+    // Q is a multiple of the identity plus a rest, and only the rest is rounded to integers. Their
+    // error grows with that multiple, the product of the steps' first coefficients. So only a first
+    // run whose multiple stays small may be three steps long.
     constexpr double kLargestIdentity = 50;
     const double identity = iteration.at(0)[0] * iteration.at(1)[0] * iteration.at(2)[0];
     return step == 0 && std::abs(identity) < kLargestIdentity ? 3 : 2;
@@ -188,7 +173,7 @@ class NewtonSchulz {
     multiply(gram(g_));
     engine_.square_sums(g_, false, side_, side_, sums_);
     const double fourth_power = std::accumulate(sums_, sums_ + side_, 0.0);
-    return fourth_power > 0 ? 1 / std::sqrt(std::sqrt(fourth_power)) : 1;
+    return fourth_power > 0 ? 1 / (std::sqrt(std::sqrt(fourth_power)) + norm_added_) : 1;
   }
 
   /// Q = Z, from Y. A cubic leaves a G only if it `keeps_gram`.
@@ -251,6 +236,7 @@ class NewtonSchulz {
   kernels::Matrix q_;
   kernels::Matrix spare_;
   float* sums_;
+  double norm_added_ = 0;
 };
 
 }  // namespace spanstep::internal

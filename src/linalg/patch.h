@@ -1,6 +1,7 @@
 // What the implementations of the product share: their tiles, and the end of a sum.
 #pragma once
 
+#include "base/assertion.h"
 #include "linalg/matrix_kernels.h"
 #include "simd/convert.h"
 #include "simd/transpose.h"
@@ -52,6 +53,25 @@ SPANSTEP_INLINE V identity_row(std::int64_t i, std::int64_t j) {
 /// vector wide would need a load for each multiplication.
 constexpr int kTilePatches = kLanes == kPatch ? 2 : 1;
 
+SPANSTEP_INLINE void assert_valid(const Product& p, const Region& region) {
+  SPANSTEP_ASSERT((region.row | region.row_end | region.column | region.column_end) % kPatch == 0);
+  SPANSTEP_ASSERT(p.lower == Lower::neither || (region.row | region.column) % kLeaf == 0);
+  SPANSTEP_ASSERT(p.out.data != p.a.data && p.out.data != p.b.data && p.out.data != p.addend.data);
+  SPANSTEP_ASSERT(p.depth > 0 && (p.totals == nullptr || (p.lower == Lower::neither && !p.adds)));
+}
+
+struct Depths {
+  std::int64_t first;
+  std::int64_t end;
+};
+
+/// The terms of a patch's sums that a triangular operand does not make zero.
+SPANSTEP_INLINE Depths depths_of(const Product& p, std::int64_t row, std::int64_t column) {
+  if (p.lower == Lower::neither) return {0, p.depth};
+  if (p.lower == Lower::b) return {column / kLeaf * kLeaf, p.depth};
+  return p.a_transposed ? Depths{row, p.depth} : Depths{0, least(p.depth, row + kPatch)};
+}
+
 /// Calls `body<patches>(row, column)` for the tiles of a region, column by column.
 template <class Body>
 SPANSTEP_INLINE void for_each_tile(const Product& p, const Region& region, Body body) {
@@ -88,7 +108,12 @@ SPANSTEP_INLINE void finish_patch(const Product& p, std::int64_t row, std::int64
   const auto bare = [&](V x, std::int64_t i, std::int64_t j) SPANSTEP_LAMBDA {
     return hn::MulAdd(x, alpha, hn::Mul(identity_row(i, j), diagonal));
   };
-  if (addend.data != nullptr || p.round_bf16) {
+  if (const float* const betas = p.column_betas; betas != nullptr) {
+    map_patch(p.out, p.out, row, column, [&](V x, std::int64_t i, std::int64_t j) SPANSTEP_LAMBDA {
+      return hn::MulAdd(load(element(addend, row + i, column + j)), load(betas + column + j),
+                        bare(x, i, j));
+    });
+  } else if (addend.data != nullptr || p.round_bf16) {
     const bool rounds = p.round_bf16;
     map_patch(p.out, p.out, row, column, [&](V x, std::int64_t i, std::int64_t j) SPANSTEP_LAMBDA {
       const V term = addend.data == nullptr
@@ -121,12 +146,13 @@ SPANSTEP_INLINE void finish_patch(const Product& p, std::int64_t row, std::int64
   }
 }
 
-/// Follows each pass that has added to a patch of `out`. The depth up to `done` is summed.
+/// Follows each pass that has added to a patch of `out`. The depth up to `done` is summed, and the
+/// last pass reaches `end`.
 SPANSTEP_INLINE void end_pass(const Product& p, std::int64_t row, std::int64_t column,
-                              std::int64_t done) {
-  if (p.totals != nullptr && (done == p.depth || done % kStretch == 0))
+                              std::int64_t done, std::int64_t end) {
+  if (p.totals != nullptr && (done == end || done % kStretch == 0))
     end_stretch(p, row, column, done);
-  if (done == p.depth) finish_patch(p, row, column);
+  if (done == end) finish_patch(p, row, column);
 }
 
 }  // namespace spanstep::internal::kernels::SPANSTEP_ISA

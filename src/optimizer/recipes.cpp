@@ -5,6 +5,7 @@
 #include "rules/adam_cm/buffer_rule.h"
 #include "rules/arithmetic.h"
 #include "rules/muon/matrix_rule.h"
+#include "rules/muon/method.h"
 
 namespace spanstep::internal {
 namespace {
@@ -48,7 +49,10 @@ struct RecipeFields {
             {"betas", &r.betas, kBelowOne},
             {"eps", &r.eps},
             {"ns_steps", &r.ns_steps, kIterationSteps},
-            {"arithmetic", Choice(&r.arithmetic, kArithmeticNames)}};
+            {"arithmetic", Choice(&r.arithmetic, kArithmeticNames)},
+            {"normalization", Choice(&r.normalization, kNormalizationNames)},
+            {"method", Choice(&r.method, kMethodNames)},
+            {"poles", &r.poles, kPoleCounts}};
   }
   Fields operator()(recipes::AdamCM& r) const {
     return {{"lr", &r.lr},
@@ -78,8 +82,16 @@ struct RulesOfRecipe {
     return {rule, adamw_part(rule)};
   }
   RecipeRules operator()(const recipes::OfficialMuonWithAuxAdam& r) const {
-    return {Muon{r.lr_muon, r.momentum, r.weight_decay, r.ns_steps, 1, r.arithmetic},
-            AdamW{r.lr_adam, r.betas[0], r.betas[1], r.eps, r.weight_decay}};
+    const Muon rule = {.lr = r.lr_muon,
+                       .momentum = r.momentum,
+                       .weight_decay = r.weight_decay,
+                       .ns_steps = r.ns_steps,
+                       .arithmetic = r.arithmetic,
+                       .normalization = r.normalization,
+                       .method = r.method,
+                       .poles = r.poles};
+    check_method(rule);
+    return {rule, AdamW{r.lr_adam, r.betas[0], r.betas[1], r.eps, r.weight_decay}};
   }
   RecipeRules operator()(const recipes::AdamCM& r) const {
     const AdamCM rule = {r.lr,           r.betas[0],        r.betas[1],     r.epsilon,

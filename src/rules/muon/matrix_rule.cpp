@@ -3,13 +3,14 @@
 #include <numeric>
 
 #include "linalg/integer_engine.h"
+#include "rules/muon/direct.h"
 #include "rules/muon/row_norm.h"
 #include "rules/muon/runners.h"
 
 namespace spanstep::internal {
 namespace {
 
-/// Larger pieces are always shared, so that each worker's scratch stays small.
+/// Larger pieces are `RuleScratch::is_large`.
 constexpr std::int64_t kMostValuesAlone = 1 << 18;
 
 /// The largest piece, as [1, rows, columns].
@@ -25,26 +26,30 @@ float normalizer(const Orthogonalization& method, double squared_norm) {
                ? to_float(to_bf16(static_cast<float>(x)))
                : x;
   };
-  const double norm = round(round(std::sqrt(squared_norm)) + round(method.norm_added));
+  // A division by the Schatten 4-norm cancels this one, which then only has to keep G in range.
+  const bool is_final = method.iteration.normalization == NsNormalization::frobenius;
+  const double norm =
+      round(round(std::sqrt(squared_norm)) + (is_final ? round(method.norm_added) : 0));
   const double divisor = std::max(norm, method.norm_floor);
   return static_cast<float>(1 / std::max(divisor, 0x1p-126));
 }
 
 template <class Runner>
 kernels::Matrix orthogonalize(const Iteration& iteration, const PieceScratch& scratch,
-                              std::int64_t height, std::int64_t side, const Runner& runner) {
+                              std::int64_t height, std::int64_t side, double norm_added,
+                              const Runner& runner) {
   if (takes_integers(iteration, {1, height, side}) &&
       kernels::integer_kernels(runner.isa()).multiply != nullptr) {
     IntegerEngine engine(runner, scratch);
-    return NewtonSchulz(engine, scratch, height, side).run(iteration);
+    return NewtonSchulz(engine, scratch, height, side).run(iteration, norm_added);
   }
   MatrixEngine<Runner> engine = {runner};
-  return NewtonSchulz(engine, scratch, height, side).run(iteration);
+  return NewtonSchulz(engine, scratch, height, side).run(iteration, norm_added);
 }
 
 template <class Runner>
-void update_piece(const Orthogonalization& method, const BoundParam& param, std::int64_t index,
-                  std::byte* memory, const Runner& runner) {
+void iterate_piece(const Orthogonalization& method, const BoundParam& param, std::int64_t index,
+                   std::byte* memory, const Runner& runner) {
   const Iteration& iteration = method.iteration;
   const Box piece = param.tasks.boxes.box(index);
   const Extents origin = param.oriented(piece.first);
@@ -81,13 +86,11 @@ void update_piece(const Orthogonalization& method, const BoundParam& param, std:
   const std::int64_t side = std::min(lines, length);
   const std::int64_t height = std::max(lines, length);
   const MatrixEngine<Runner> engine = {runner};
-  engine.scale({{scratch.wholes[0], stride_of(height, side)},
-                work,
-                normalizer(method, squares),
-                turned,
-                rounds},
-               height, side);
-  const kernels::Matrix y = orthogonalize(iteration, scratch, height, side, runner);
+  const float factor = normalizer(method, squares);
+  engine.scale({{scratch.wholes[0], stride_of(height, side)}, work, factor, turned, rounds}, height,
+               side);
+  const kernels::Matrix y =
+      orthogonalize(iteration, scratch, height, side, method.norm_added * factor, runner);
   kernels::Scaling back = {
       .out = {scratch.wholes[y.data == scratch.wholes[0] ? 1 : 0], work.stride},
       .in = y,
@@ -95,10 +98,7 @@ void update_piece(const Orthogonalization& method, const BoundParam& param, std:
   if (method.row_norm_beta) {
     const std::int64_t rows = piece.size[1];
     engine.square_sums(y, turned != param.by_columns, rows, piece.size[2], scratch.row_factors);
-    even_rows({scratch.row_factors, static_cast<std::size_t>(rows)},
-              reinterpret_cast<float*>(param.state[1].data) + piece.first[0] * param.sides.own[1] +
-                  piece.first[1],
-              *method.row_norm_beta, piece.size[2]);
+    even_rows(param, piece, *method.row_norm_beta, scratch.row_factors);
     (param.by_columns ? back.column_factors : back.row_factors) = scratch.row_factors;
   }
   work = turned || method.row_norm_beta ? back.out : y;
@@ -110,6 +110,17 @@ void update_piece(const Orthogonalization& method, const BoundParam& param, std:
                  [&](const auto& block, std::int64_t) { ends.apply_work(block, scale); });
 }
 
+template <class Runner>
+void update_piece(const Orthogonalization& method, const BoundParam& param, std::int64_t index,
+                  std::byte* memory, const Runner& runner) {
+  method.poles > 0 ? solve_piece(method, param, index, memory, runner)
+                   : iterate_piece(method, param, index, memory, runner);
+}
+
+std::int64_t piece_cost(const Orthogonalization& method, const Extents& piece) {
+  return method.poles > 0 ? direct_cost(method, piece) : iteration_cost(method.iteration, piece);
+}
+
 }  // namespace
 
 std::int64_t MatrixRule::unit_rows(const Rule& options, const Extents& whole) const {
@@ -119,36 +130,45 @@ std::int64_t MatrixRule::unit_rows(const Rule& options, const Extents& whole) co
 double MatrixRule::cost(const Rule& options, const Extents& whole) const {
   const Orthogonalization own = method(options);
   const Extents piece = piece_of(own, {whole, whole});
-  return static_cast<double>(iteration_cost(own.iteration, piece)) /
-         static_cast<double>(volume(piece));
+  return static_cast<double>(piece_cost(own, piece)) / static_cast<double>(volume(piece));
 }
 
 RuleScratch MatrixRule::scratch(const Rule& options, const Sides& sides) const {
   const Orthogonalization own = method(options);
   const Extents piece = piece_of(own, sides);
-  Arena counter;
-  const PieceScratch counted(counter, own.iteration, piece);
-  return {.shareable = counter.bytes(),
-          .shareable_tasks = Tiling(sides.own, piece).count(),
-          .always_shared = volume(piece) > kMostValuesAlone};
+  RuleScratch needs;
+  if (own.poles > 0) {
+    needs = direct_scratch(own, piece);
+    // Side by side, pieces wait for no factorization. That is worth as much as their momentum
+    // takes.
+    needs.allowance = volume(sides.own) * std::int64_t{sizeof(float)};
+  } else {
+    Arena counter;
+    const PieceScratch counted(counter, own.iteration, piece);
+    needs.shareable = counter.bytes();
+  }
+  needs.shareable_tasks = Tiling(sides.own, piece).count();
+  needs.is_large = volume(piece) > kMostValuesAlone;
+  return needs;
 }
 
 // The pieces are in [matrices, rows, columns], whatever the order of the walk.
 Tasks MatrixRule::divide(const BoundParam& param) const {
   const Orthogonalization own = method(*param.rule);
   const Tiling pieces(param.sides.own, piece_of(own, param.sides));
-  return {pieces, iteration_cost(own.iteration, pieces.tile())};
+  return {pieces, piece_cost(own, pieces.tile())};
 }
 
 void MatrixRule::run(int /*stage*/, const BoundParam& param, std::int64_t task,
                      BlockLoader& loader) const {
   Lookahead next(param, task + 1);
-  update_piece(method(*param.rule), param, task, loader.task_scratch(), OnOneWorker{loader, next});
+  update_piece(method(*param.rule), param, task, loader.room(), OnOneWorker{loader, next});
 }
 
 void MatrixRule::run_shared(const BoundParam& param, std::int64_t task,
                             const StepContext& context) const {
-  update_piece(method(*param.rule), param, task, context.scratch.shared, OnAllThreads{context});
+  update_piece(method(*param.rule), param, task, context.scratch.workers.rooms,
+               OnAllThreads{context});
 }
 
 }  // namespace spanstep::internal

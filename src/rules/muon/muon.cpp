@@ -3,6 +3,7 @@
 #include "rules/arithmetic.h"
 #include "rules/list.h"
 #include "rules/muon/matrix_rule.h"
+#include "rules/muon/method.h"
 #include "rules/muon/polynomials.h"
 
 namespace spanstep::internal {
@@ -20,7 +21,6 @@ class MuonDefinition final : public MatrixRule {
   Fields fields(Rule& options) const override {
     auto& rule = std::get<Muon>(options);
     static constexpr std::array kScaleNames = {"original", "match_rms", "spectral"};
-    static constexpr std::array kNormalizationNames = {"frobenius", "schatten4"};
     return {{"lr", &rule.lr},
             {"momentum", &rule.momentum, kBelowOne},
             {"weight_decay", &rule.weight_decay},
@@ -34,7 +34,9 @@ class MuonDefinition final : public MatrixRule {
              between(-1e6, 1e6)},
             {"row_norm_beta", &rule.row_norm_beta, kBelowOne},
             {"cautious_decay", &rule.cautious_decay},
-            {"normalization", Choice(&rule.normalization, kNormalizationNames)}};
+            {"normalization", Choice(&rule.normalization, kNormalizationNames)},
+            {"method", Choice(&rule.method, kMethodNames)},
+            {"poles", &rule.poles, kPoleCounts}};
   }
 
   StateSpecs state(const Rule& options, int /*rank*/) const override {
@@ -48,7 +50,7 @@ class MuonDefinition final : public MatrixRule {
     return specs;
   }
 
-  void check(const Rule& options) const override { check_convergence(std::get<Muon>(options)); }
+  void check(const Rule& options) const override { check_method(std::get<Muon>(options)); }
 
   void check_sides(const Rule& options, const Extents& whole,
                    const Subject& weights) const override {
@@ -62,8 +64,8 @@ class MuonDefinition final : public MatrixRule {
     return {.head_splits = rule.head_splits,
             .iteration = {rule.ns_steps, polynomials_of(rule.coefficients), rule.arithmetic,
                           rule.normalization},
-            // The second division cancels the first, which only has to keep G in range.
-            .norm_added = rule.normalization == NsNormalization::schatten4 ? 0 : 1e-7,
+            .poles = rule.method == MuonMethod::direct ? static_cast<int>(rule.poles) : 0,
+            .norm_added = 1e-7,
             .scale = kScales[static_cast<std::size_t>(rule.scale)],
             .row_norm_beta = rule.row_norm_beta};
   }

@@ -4,11 +4,17 @@
 #include <cstdint>
 #include <span>
 
+#include "engine/bound_param.h"
+
 namespace spanstep::internal {
 
 /// NorMuon: turns each row's sum of squares into the factor that evens it out against its running
 /// mean, with the norm of the whole kept.
-inline void even_rows(std::span<float> rows, float* means, double beta, std::int64_t columns) {
+inline void even_rows(const BoundParam& param, const Box& piece, double beta, float* sums) {
+  const std::span<float> rows(sums, piece.size[1]);
+  const std::int64_t columns = piece.size[2];
+  float* means = reinterpret_cast<float*>(param.state[1].data) +
+                 piece.first[0] * param.sides.own[1] + piece.first[1];
   double before = 0;
   double after = 0;
   for (float& row : rows) {
