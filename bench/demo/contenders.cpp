@@ -1,5 +1,8 @@
 #include "demo/contenders.h"
 
+#include <algorithm>
+#include <sstream>
+
 namespace demo {
 
 using namespace spanstep;
@@ -19,6 +22,12 @@ std::vector<Contender> contenders() {
   Muon shorter = integer;
   shorter.normalization = NsNormalization::schatten4;
   shorter.ns_steps = 4;
+  Muon direct = muon;
+  direct.method = MuonMethod::direct;
+  Muon direct_integer = direct;
+  direct_integer.arithmetic = Arithmetic::i16;
+  Muon one_pole = direct_integer;
+  one_pole.poles = 1;
   const auto named = [](const Rule& rule, Kind kind = Kind::other) {
     return Contender{name_of(rule), rule, kind};
   };
@@ -26,6 +35,9 @@ std::vector<Contender> contenders() {
           named(muon, Kind::headline),
           {"muon+i16", integer, Kind::variant},
           {"muon+i16+schatten4", shorter, Kind::variant},
+          {"muon+direct+i16", direct_integer, Kind::headline},
+          {"muon+direct", direct, Kind::variant},
+          {"muon+direct+i16+1pole", one_pole},
           named(AdEMAMix{.lr = 3e-3, .beta2 = 0.95, .beta3 = 0.99, .warmup_steps = 400},
                 Kind::headline),
           named(ScheduleFreeAdamW{.lr = 0.012, .beta2 = 0.95, .warmup_steps = 20}),
@@ -39,6 +51,29 @@ std::vector<Contender> contenders() {
           named(RowBlendAdamW{.lr = 6e-3, .beta2 = 0.95, .row_blend_warmup_steps = 40}),
           named(CriticalMomenta{.lr = 8e-4, .beta2 = 0.95}),
           named(AdamCM{.lr = 2e-4, .beta2 = 0.95})};
+}
+
+std::vector<Contender> choose(const std::string& names) {
+  const std::vector<Contender> all = contenders();
+  std::vector<Contender> chosen;
+  std::string known;
+  for (const Contender& contender : all) {
+    if (names == "all" || (names.empty() && contender.kind == Contender::Kind::headline))
+      chosen.push_back(contender);
+    known += contender.name + ", ";
+  }
+  std::istringstream list(names == "all" ? "" : names);
+  for (std::string name; std::getline(list >> std::ws, name, ',');) {
+    const auto found = std::ranges::find(all, name, &Contender::name);
+    if (found == all.end())
+      throw std::runtime_error(name.insert(0, "--rule has \"")
+                                   .append("\", but must be one of ")
+                                   .append(known)
+                                   .append("or all"));
+    chosen.push_back({name, found->rule, Contender::Kind::headline});
+  }
+  if (chosen.empty()) throw std::runtime_error("--rule names no rule");
+  return chosen;
 }
 
 }  // namespace demo

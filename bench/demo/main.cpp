@@ -1,6 +1,5 @@
 // Trains one small transformer with several rules, then quantizes its keys and values.
 #include <cstdio>
-#include <sstream>
 
 #include "common/chart.h"
 #include "common/files.h"
@@ -21,33 +20,6 @@ bench/run micro [FLAGS]    gives a step's time and memory, for your --shape and 
 bench/run peers [FLAGS]    times the optimizers beside PyTorch's and ggml's
 bench/run kv [FLAGS]       measures the KV cache on real language models)";
 
-/// `names` is "all", a list with commas, or empty for the few that matter.
-std::vector<Contender> choose(const std::string& names, double rate) {
-  const std::vector<Contender> all = contenders();
-  std::vector<Contender> chosen;
-  std::string known;
-  for (const Contender& contender : all) {
-    if (names == "all" || (names.empty() && contender.kind == Contender::Kind::headline))
-      chosen.push_back(contender);
-    known += contender.name + ", ";
-  }
-  std::istringstream list(names == "all" ? "" : names);
-  for (std::string name; std::getline(list >> std::ws, name, ',');) {
-    const auto found = std::ranges::find(all, name, &Contender::name);
-    if (found == all.end())
-      throw std::runtime_error(name.insert(0, "--rule has \"")
-                                   .append("\", but must be one of ")
-                                   .append(known)
-                                   .append("or all"));
-    chosen.push_back(*found);
-  }
-  if (chosen.empty() || (rate > 0 && chosen.size() > 1))
-    throw std::runtime_error(rate > 0 ? "--lr needs one rule: name it with --rule"
-                                      : "--rule names no rule");
-  if (rate > 0) chosen[0].rate() = rate;
-  return chosen;
-}
-
 void compare(std::span<char*> arguments) {
   Settings settings;
   std::string plot = SPANSTEP_SOURCE_DIR "/build/loss.svg";
@@ -61,7 +33,10 @@ void compare(std::span<char*> arguments) {
                    .kind = "NAMES"});
   flags.push_back({"--lr", &rate, "the learning rate of a single --rule"});
   if (!bench::parse_flags(arguments, flags, kUsage)) return;
-  std::vector<Contender> list = choose(names, rate);
+  std::vector<Contender> list = choose(names);
+  if (rate > 0 && list.size() > 1)
+    throw std::runtime_error("--lr needs one rule: name it with --rule");
+  if (rate > 0) list[0].rate() = rate;
   Contender partner = contenders().front();
   const Corpus corpus(settings.text, settings.shape.context);
   const Model start(settings.shape, settings.seed, static_cast<int>(settings.threads));

@@ -165,11 +165,19 @@ void study(std::span<char*> arguments) {
   std::string folder = SPANSTEP_SOURCE_DIR "/build/study";
   std::vector<bench::Flag> flags = settings.flags();
   flags.push_back({"--folder", &folder, "where finished runs and the plot go"});
+  std::string names = "all";
+  flags.push_back({.name = "--rule",
+                   .target = &names,
+                   .help = "rules to compare with adamw, such as muon,lion",
+                   .kind = "NAMES"});
   if (!bench::parse_flags(arguments, flags, kUsage)) return;
+  std::vector<Contender> list = choose(names);
+  std::erase_if(list, [](const Contender& contender) { return contender.name == "adamw"; });
+  list.insert(list.begin(), contenders().front());
 
   Study runs(settings, folder);
   std::vector<Result> results;
-  for (const Contender& contender : contenders())
+  for (const Contender& contender : list)
     results.push_back(runs.examine(contender, results));
   runs.set_clocks(results);
   print_tables(results);

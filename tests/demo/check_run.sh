@@ -8,7 +8,7 @@ small=(--width 32 --layers 1 --context 16 --threads 1)
 
 "$demo" "${small[@]}" --steps 600 --plot "$work/new folder/loss.svg" | tee "$work/out"
 awk '/^rule / { table = 1; next }
-     /^byte frequencies/ { exit !(rows == 5 && worst < $4 - 0.3) }
+     /^byte frequencies/ { exit !(rows == 6 && worst < $4 - 0.3) }
      table { ++rows; if (!($3 < worst)) worst = $3 }' "$work/out"
 [ "$(grep -cE '^ +[2348] .* [-+][0-9.]+$' "$work/out")" -eq 4 ]
 grep -q rmnp "$work/new folder/loss.svg"
@@ -17,10 +17,11 @@ grep -q rmnp "$work/new folder/loss.svg"
 # A study that has lost its last runs repeats only those, and ends with the same losses.
 run_study() { "$study" "${small[@]}" --steps 20 --folder "$work/study" 2>"$work/progress" | cut -d '|' -f 1-5; }
 run_study >"$work/first"
-[ "$(grep -c ' ± [0-9]' "$work/first")" -eq 16 ]
-sed -i '117,$d' "$work"/study/runs-*.txt
+[ "$(grep -c ' ± [0-9]' "$work/first")" -eq 19 ]
+sed -i '136,$d' "$work"/study/runs-*.txt
 run_study | diff - "$work/first"
 [ "$(grep -c ' 20/20 ' "$work/progress")" -eq 2 ]
+[ "$("$study" "${small[@]}" --steps 20 --folder "$work/study" --rule lion | grep -c ' ± [0-9]')" -eq 2 ]
 
 # refuses CAUSE FLAG...
 refuses() {
