@@ -152,11 +152,16 @@ SPANSTEP_HOT inline void add_products(VI a, VI b, VI& sum, VI& upper) {
   }
 #endif
   const hn::Repartition<std::int16_t, Ints> halves;
-  sum =
-      hn::ReorderWidenMulAccumulate(kI, hn::BitCast(halves, a), hn::BitCast(halves, b), sum, upper);
+  const auto add_to = [&](VI addend) SPANSTEP_HOT {
+    return hn::ReorderWidenMulAccumulate(kI, hn::BitCast(halves, a), hn::BitCast(halves, b), addend,
+                                         upper);
+  };
 #if HWY_ARCH_X86
-  // GCC would otherwise put off the additions until all products are there, and spill those.
-  asm volatile("" : "+v"(sum.raw));
+  // Left to GCC, the additions wait until all products are there, which spills those, or go through
+  // spare registers, which makes the loop a fifth longer.
+  asm volatile("vpaddd %1, %0, %0" : "+v"(sum.raw) : "v"(add_to(hn::Zero(kI)).raw));
+#else
+  sum = add_to(sum);
 #endif
 }
 

@@ -5,11 +5,16 @@
 namespace spanstep::internal::kernels::SPANSTEP_ISA {
 namespace {
 
+/// The lines of a block can be too short for the CPU's own prefetcher to follow.
+SPANSTEP_INLINE std::int64_t lines_ahead(const Block& block) { return 1 + 512 / block.length; }
+
 /// m <- ema(m, g), work = ema(m, g). Moves 12 bytes a value.
 double load_momentum(const Block& block) {
   const auto s = block.scalars->own<MuonScalars>();
+  const std::int64_t ahead = lines_ahead(block);
   Wide squares;
   walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
+    at.expect_inputs(ahead, 1);
     const V g = at.gradient();
     const V blend = at.average(at.advance(0, g, s.momentum), g, s.blend);
     const V x = s.round_bf16 ? round_bf16(blend) : blend;
@@ -22,7 +27,9 @@ double load_momentum(const Block& block) {
 /// Moves 8 bytes a value.
 void apply_work(const Block& block, float scale) {
   const auto s = block.scalars->own<MuonScalars>();
+  const std::int64_t ahead = lines_ahead(block);
   walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
+    at.expect_weights(ahead, 0);
     const V scaled = hn::Mul(at.work(), splat(scale));
     const V u = s.round_bf16 ? round_bf16(scaled) : scaled;
     const V w = at.weights();
