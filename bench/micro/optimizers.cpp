@@ -8,20 +8,22 @@ using namespace spanstep;
 using namespace spanstep::internal;
 
 /// Five steps at their least cost: one triangle of each symmetric product, and the Gram iteration
-/// where it is cheaper.
-double muon_flops(const Model& model) {
+/// where it is cheaper. The direct method has two products, and an inverse for each pole.
+double muon_flops(const Muon& rule, const Model& model) {
   double flops = 0;
   for (const Sides& sides : model.matrices) {
     const auto n = static_cast<double>(std::min(sides[0], sides[1]));
     const double aspect = static_cast<double>(std::max(sides[0], sides[1])) / n;
-    flops += n * n * n * std::min(15 * aspect + 5, 6 * aspect + 14);
+    flops += n * n * n *
+             (rule.method == MuonMethod::direct ? 3 * aspect + static_cast<double>(rule.poles)
+                                                : std::min(15 * aspect + 5, 6 * aspect + 14));
   }
   return flops;
 }
 
 Work work_of(const Rule& rule, const Model& model, const Bound& bound) {
-  if (std::holds_alternative<Muon>(rule))
-    return {bound.values, muon_flops(model), Limit::multiplying};
+  if (const auto* muon = std::get_if<Muon>(&rule))
+    return {bound.values, muon_flops(*muon, model), Limit::multiplying};
   // Five steps of a product and three quarters of another, with depth 32.
   if (std::holds_alternative<TiledMuon>(rule))
     return {bound.values, 560 * bound.values, Limit::multiplying};
@@ -106,6 +108,8 @@ void add_optimizers() {
     add_step(rule, {"96_heads", std::vector<Sides>(96, {64, 768})});
   }
   add_step(Muon{.arithmetic = Arithmetic::i16}, {"gpt2_1_block_in_i16", gpt2_blocks(1)}, true);
+  add_step(Muon{.arithmetic = Arithmetic::i16, .method = MuonMethod::direct},
+           {"gpt2_1_block_direct_in_i16", gpt2_blocks(1)}, true);
   add_guard({"gpt2_12_blocks", gpt2_blocks(12)});
   add_guard(small);
   add_product("highway", &kernels::MatrixKernels::multiply_highway);

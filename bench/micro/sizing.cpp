@@ -90,12 +90,11 @@ std::vector<Candidate> parse_rules(const std::string& text) {
     if (!std::holds_alternative<Muon>(rule)) continue;
     constexpr Arithmetic kIntegers = Arithmetic::i16;
     candidates.push_back({"muon, i16", Muon{.arithmetic = kIntegers}});
-    candidates.push_back(
-        {"muon, i16, cubic5", Muon{.arithmetic = kIntegers, .coefficients = NsPreset::cubic5}});
-    candidates.push_back(
-        {"muon, i16, schatten4, 4 steps",
-         Muon{
-             .ns_steps = 4, .arithmetic = kIntegers, .normalization = NsNormalization::schatten4}});
+    constexpr MuonMethod kDirect = MuonMethod::direct;
+    candidates.push_back({"muon, direct", Muon{.method = kDirect}});
+    candidates.push_back({"muon, direct, i16", Muon{.arithmetic = kIntegers, .method = kDirect}});
+    candidates.push_back({"muon, direct, i16, 1 pole",
+                          Muon{.arithmetic = kIntegers, .method = kDirect, .poles = 1}});
   }
   return candidates;
 }

@@ -21,6 +21,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64" AND CMAKE_SIZEOF_VOID_P E
   if(CMAKE_CXX_FLAGS MATCHES "sanitize=address")
     # Clang takes many minutes to instrument the vectors that Highway emulates without this.
     set(SPANSTEP_baseline_FLAGS -mssse3)
+  elseif(CMAKE_CXX_FLAGS MATCHES "sanitize=thread")
+    # Tasks touch the same memory under every instruction set, so one is enough to find a race.
+    set(SPANSTEP_ISAS avx2)
+    list(APPEND SPANSTEP_KERNEL_FAMILY SPANSTEP_AVX2_ALONE)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND SPANSTEP_ISAS neon)

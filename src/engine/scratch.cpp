@@ -42,8 +42,8 @@ Scratch ScratchNeeds::carve(Arena& arena, int workers) const {
   const double worth = std::max(either_total_ / workers, kAlwaysWorthIt);
   const auto either =
       static_cast<std::int64_t>(std::min(static_cast<double>(either_bytes_), worth));
-  const std::int64_t room = round_up(
-      std::max(either, large_bytes_ <= allowance_ / workers ? large_bytes_ : 0), kCacheLine);
+  const bool allows_large = large_bytes_ + staging_bytes_ + task_bytes_ <= allowance_ / workers;
+  const std::int64_t room = round_up(std::max(either, allows_large ? large_bytes_ : 0), kCacheLine);
 
   Scratch scratch;
   scratch.starts = arena.take<std::int64_t>(params_ + 1);

@@ -12,6 +12,9 @@ namespace {
 constexpr std::array kSlowestFirst = {Isa::baseline, Isa::neon, Isa::avx2, Isa::avx512};
 
 bool runs(Isa isa) {
+#if defined(SPANSTEP_AVX2_ALONE)
+  if (isa != Isa::avx2) return false;
+#endif
 #if defined(SPANSTEP_X86_KERNELS)
   // Clang 14 has no name for this one. A virtual machine takes microseconds to answer.
   static const bool f16c = [] {

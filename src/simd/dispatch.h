@@ -30,7 +30,9 @@
   declaration;                                     \
   }
 
-#if defined(SPANSTEP_X86_KERNELS)
+#if defined(SPANSTEP_AVX2_ALONE)
+#define SPANSTEP_RETURN_FOR_ISA(isa, name) return avx2::name;
+#elif defined(SPANSTEP_X86_KERNELS)
 #define SPANSTEP_RETURN_FOR_ISA(isa, name) \
   return isa == Isa::avx512 ? avx512::name : isa == Isa::avx2 ? avx2::name : baseline::name;
 #elif defined(SPANSTEP_NEON_KERNELS)

@@ -74,7 +74,7 @@ TEST_CASE("cubic5 takes [0.01, 1] into [0.77, 1.3], where further steps leave it
       {"uphill", "bf16"});
 }
 
-TEST_CASE("schatten4 divides by the root of the Gram matrix's norm, at any size of gradient") {
+TEST_CASE("schatten4 divides by the root of the Gram matrix's norm, plus 1e-7") {
   // Sixteen singular values of 1 have a Schatten 4-norm of 2.
   const auto first_weight = [](float size, std::int64_t steps, Arithmetic arithmetic) {
     Values gradient(640);
@@ -86,12 +86,13 @@ TEST_CASE("schatten4 divides by the root of the Gram matrix's norm, at any size 
                     .normalization = NsNormalization::schatten4},
                    {16, 40}, gradient)[0];
   };
-  for (const float size : {1e-30F, 1.0F, 1e18F}) {
+  for (const float size : {1e-30F, 1e-7F, 1.0F, 1e18F}) {
     CAPTURE(size);
-    const double stepped_half = 3.4445 / 2 - 4.7750 / 8 + 2.0315 / 32;
-    CHECK(std::abs(first_weight(size, 0, Arithmetic::f32) - 0.5) < 1e-6);
-    CHECK(std::abs(first_weight(size, 1, Arithmetic::f32) - stepped_half) < 1e-6);
-    CHECK(std::abs(first_weight(size, 1, Arithmetic::bf16) - stepped_half) < 1e-2);
+    const double x = size / (2.0 * size + 1e-7);
+    const double stepped_x = 3.4445 * x - 4.7750 * std::pow(x, 3) + 2.0315 * std::pow(x, 5);
+    CHECK(std::abs(first_weight(size, 0, Arithmetic::f32) / x - 1) < 8e-7);
+    CHECK(std::abs(first_weight(size, 1, Arithmetic::f32) / stepped_x - 1) < 8e-7);
+    CHECK(std::abs(first_weight(size, 1, Arithmetic::bf16) / stepped_x - 1) < 8e-3);
   }
   CHECK(first_weight(0, 5, Arithmetic::f32) == 0);
 }

@@ -18,16 +18,6 @@ const Muon kCubic = {.arithmetic = Arithmetic::i16, .coefficients = NsPreset::cu
 const Muon kFourSteps = {
     .ns_steps = 4, .arithmetic = Arithmetic::i16, .normalization = NsNormalization::schatten4};
 
-/// The weights after one step from zero.
-Values update_of(const Muon& rule, const Tensor& gradient, const Shape& shape,
-                 const OptimizerOptions& options = {.threads = 1}) {
-  const Tensor weights(shape);
-  Optimizer optimizer(options);
-  optimizer.add(optimizer.add_group(rule), "w", weights.view, gradient.view);
-  REQUIRE(optimizer.step().applied);
-  return weights.values();
-}
-
 /// Returns the largest error. The baseline has no integer kernels.
 double check_update(const Muon& rule, const Shape& shape, const Values& values) {
   const Values exact = exact_training(rule, shape, Values(values.size()), {values});
@@ -86,7 +76,7 @@ TEST_CASE("integers are used from a short side of 96, except by the baseline") {
       CAPTURE(name_of(isa), shape);
       const Tensor gradient(shape, gaussian(count_of(shape), 1));
       CHECK(same_bits(update_of(kJordan, gradient, shape, {.isa = isa}),
-                      update_of({}, gradient, shape, {.isa = isa})) ==
+                      update_of(Muon{}, gradient, shape, {.isa = isa})) ==
             (isa == Isa::baseline || shape[0] == 95));
     }
   }

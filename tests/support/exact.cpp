@@ -1,6 +1,6 @@
 #include "support/exact.h"
 
-#include <Eigen/Core>
+#include <Eigen/Cholesky>
 #include <algorithm>
 #include <cmath>
 #include <valarray>
@@ -24,17 +24,39 @@ Array through_bf16(const Array& x) {
   return x.apply([](double value) { return double{to_float(to_bf16(static_cast<float>(value)))}; });
 }
 
-Array polynomial_step(Array values, std::size_t rows, const std::array<double, 3>& p) {
-  using Matrix = Eigen::Matrix<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+using Matrix = Eigen::Matrix<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+
+/// X <- function(X X^T) X
+template <class Function>
+Array apply_gram(Array values, std::size_t rows, Function function) {
   Eigen::Map<Matrix> given(&values[0], Eigen::Index(rows), Eigen::Index(values.size() / rows));
   // The step commutes with transposing, so the Gram matrix can be the smaller one.
   const bool tall = given.rows() > given.cols();
   Matrix x = tall ? Matrix(given.transpose()) : Matrix(given);
-  const Matrix gram = x * Matrix(x.transpose());
-  const Matrix factor = p[1] * gram + p[2] * Matrix(gram * gram);
-  x = p[0] * x + Matrix(factor * x);
+  const Matrix factor = function(Matrix(x * Matrix(x.transpose())));
+  x = Matrix(factor * x);
   given = tall ? Matrix(x.transpose()) : x;
   return values;
+}
+
+Array polynomial_step(const Array& x, std::size_t rows, const std::array<double, 3>& p) {
+  return apply_gram(x, rows, [&](const Matrix& gram) {
+    Matrix factor = p[1] * gram + p[2] * Matrix(gram * gram);
+    factor.diagonal().array() += p[0];
+    return factor;
+  });
+}
+
+Array rational_step(const Array& x, std::size_t rows, std::int64_t poles) {
+  return apply_gram(x, rows, [&](const Matrix& gram) {
+    const Matrix identity = Matrix::Identity(gram.rows(), gram.cols());
+    const auto inverse = [&](double c) {
+      return Matrix((gram + c * identity).ldlt().solve(identity));
+    };
+    if (poles == 1) return Matrix(1.23590 * identity + 0.0928294 * inverse(1.30857e-3));
+    return Matrix(0.961940 * identity + 9.21883e-3 * inverse(1.89608e-5) +
+                  0.185278 * inverse(9.18606e-3));
+  });
 }
 
 /// sqrt(|X X^T|). As |X X^T|^2 is the sum of the elements of X times X X^T X, a step gives it.
@@ -139,10 +161,11 @@ class Exact {
   void update(const Muon& rule) {
     m_ = ema(m_, g_, rule.momentum);
     const auto orthogonalize = [&](Array x, double rows, double columns, const std::gslice& place) {
-      x /= norm(x) + 1e-7;
-      if (rule.normalization == NsNormalization::schatten4)
-        x /= std::max(schatten4_norm(x, static_cast<std::size_t>(rows)), 1e-300);
-      for (std::int64_t i = 0; i < rule.ns_steps; ++i) {
+      const bool is_direct = rule.method == MuonMethod::direct;
+      const bool is_schatten = is_direct || rule.normalization == NsNormalization::schatten4;
+      x /= (is_schatten ? schatten4_norm(x, static_cast<std::size_t>(rows)) : norm(x)) + 1e-7;
+      if (is_direct) x = rational_step(x, static_cast<std::size_t>(rows), rule.poles);
+      for (std::int64_t i = 0; !is_direct && i < rule.ns_steps; ++i) {
         x = polynomial_step(x, static_cast<std::size_t>(rows), polynomial(rule.coefficients, i));
       }
       if (rule.row_norm_beta) {

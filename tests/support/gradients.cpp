@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <stdexcept>
 
 namespace test {
 namespace {
@@ -60,6 +61,15 @@ Values gradient_of(Kind kind, const Shape& shape) {
   Values all = gaussian(count_of(shape), 1);
   for (std::size_t i = 0; kind == Kind::outliers && i < all.size(); i += 997) all[i] *= 100;
   return all;
+}
+
+Values update_of(const spanstep::Rule& rule, const Tensor& gradient, const Shape& shape,
+                 const spanstep::OptimizerOptions& options, Layout layout) {
+  const Tensor weights(shape, {}, spanstep::DType::f32, layout);
+  spanstep::Optimizer optimizer(options);
+  optimizer.add(optimizer.add_group(rule), "w", weights.view, gradient.view);
+  if (!optimizer.step().applied) throw std::logic_error("the step was skipped");
+  return weights.values();
 }
 
 }  // namespace test

@@ -1,6 +1,8 @@
 // Gradients whose structure is hard on sums, or on an orthogonalization.
 #pragma once
 
+#include <spanstep/optimizer.h>
+
 #include "support/tensor.h"
 
 namespace test {
@@ -26,5 +28,10 @@ inline constexpr std::array kKinds = {Kind::constant,   Kind::signs,    Kind::co
 
 /// For a matrix.
 Values gradient_of(Kind kind, const Shape& shape);
+
+/// The weights after one step from zero, laid out as given.
+Values update_of(const spanstep::Rule& rule, const Tensor& gradient, const Shape& shape,
+                 const spanstep::OptimizerOptions& options = {.threads = 1},
+                 Layout layout = Layout::row_major);
 
 }  // namespace test

@@ -43,6 +43,9 @@ std::vector<NamedRule> all_rules() {
             .coefficients =
                 std::vector<NsStep>{{3, -3.2, 1.2}, {1.5, -0.5, 0}, {1.875, -1.25, 0.375}},
             .cautious_decay = true}},
+      {"direct muon in i16", Muon{.arithmetic = Arithmetic::i16, .method = MuonMethod::direct}},
+      {"direct normuon with one pole",
+       Muon{.head_splits = 2, .row_norm_beta = 0.9, .method = MuonMethod::direct, .poles = 1}},
       {"critical_momenta", CriticalMomenta{.lr = 0.01, .weight_decay = 0.1, .buffer_capacity = 2}},
       {"tiled_muon", TiledMuon{.lr = 0.01, .weight_decay = 0.1}},
       {"tiled_muon with large tiles", TiledMuon{.lr = 0.01, .tile_size = 150}},
