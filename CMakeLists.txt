@@ -5,7 +5,11 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(spanstep VERSION ${version} LANGUAGES C CXX
         DESCRIPTION "Modern optimizers and a lookup-table quantizer for the CPU")
 
-option(SPANSTEP_OPENMP "Use OpenMP when the host gives no executor" ON)
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "spanstep builds with GCC or Clang, not ${CMAKE_CXX_COMPILER_ID}.")
+endif()
+
+option(SPANSTEP_OPENMP "Take threads from OpenMP if the compiler has it" ON)
 option(SPANSTEP_MPI "Also build spanstep::mpi, the sharded optimizer on MPI" OFF)
 option(SPANSTEP_TESTS "Build the tests" OFF)
 option(SPANSTEP_HOST_TESTS "With the tests, also test packaging and example hosts" OFF)

@@ -10,7 +10,7 @@ endif()
 # Sets `variable` to where `header` is: the include folders of the host's `target`, an installed
 # package, or a pinned release, of which only the headers are used.
 function(spanstep_dependency variable)
-  cmake_parse_arguments(PARSE_ARGV 1 the "" "NAME;HEADER;DEBIAN;URL;FOLDER" TARGET)
+  cmake_parse_arguments(PARSE_ARGV 1 the "" "NAME;HEADER;DEBIAN;URL;SHA256;FOLDER" TARGET)
   foreach(target ${the_TARGET})
     if(NOT ${variable} AND TARGET ${target})
       set(${variable} "$<TARGET_PROPERTY:${target},INTERFACE_INCLUDE_DIRECTORIES>" PARENT_SCOPE)
@@ -27,7 +27,8 @@ function(spanstep_dependency variable)
   message(STATUS "spanstep did not find <${the_HEADER}>, and takes it from ${the_URL}")
   include(FetchContent)
   # Under a name of our own, so that a host's later copy still gets its targets.
-  FetchContent_Declare(spanstep_${the_NAME} URL ${the_URL} SOURCE_SUBDIR headers-only)
+  FetchContent_Declare(spanstep_${the_NAME} URL ${the_URL} URL_HASH SHA256=${the_SHA256}
+                       SOURCE_SUBDIR headers-only)
   FetchContent_MakeAvailable(spanstep_${the_NAME})
   set(${variable} ${spanstep_${the_NAME}_SOURCE_DIR}/${the_FOLDER} PARENT_SCOPE)
 endfunction()
@@ -47,13 +48,16 @@ endfunction()
 
 spanstep_dependency(SPANSTEP_EIGEN_DIR NAME eigen TARGET Eigen3::Eigen HEADER Eigen/Core
                     DEBIAN libeigen3-dev
-                    URL https://gitlab.com/libeigen/eigen/-/archive/3.4.0/eigen-3.4.0.tar.gz)
+                    URL https://gitlab.com/libeigen/eigen/-/archive/3.4.0/eigen-3.4.0.tar.gz
+                    SHA256 8586084f71f9bde545ee7fa6d00288b264a2b7ac3607b974e54d13e7162c1c72)
 spanstep_dependency(SPANSTEP_HIGHWAY_DIR NAME highway TARGET hwy::hwy hwy HEADER hwy/highway.h
                     DEBIAN libhwy-dev
-                    URL https://github.com/google/highway/archive/refs/tags/1.0.3.tar.gz)
+                    URL https://github.com/google/highway/archive/refs/tags/1.0.3.tar.gz
+                    SHA256 566fc77315878473d9a6bd815f7de78c73734acdcb745c3dde8579560ac5440e)
 spanstep_dependency(SPANSTEP_JSON_DIR NAME json TARGET nlohmann_json::nlohmann_json
                     HEADER nlohmann/json.hpp DEBIAN nlohmann-json3-dev FOLDER include
-                    URL https://github.com/nlohmann/json/archive/refs/tags/v3.11.2.tar.gz)
+                    URL https://github.com/nlohmann/json/archive/refs/tags/v3.11.2.tar.gz
+                    SHA256 d69f9deb6a75e2580465c6c4c5111b89c4dc2fa94e3a85fcd2ffcd9a143d9273)
 
 # Later versions keep their numbers in other files, and are recent enough.
 spanstep_check_version(Eigen ${SPANSTEP_EIGEN_DIR}/Eigen/src/Core/util/Macros.h
@@ -68,9 +72,12 @@ if(SPANSTEP_MPI)
 endif()
 
 if(SPANSTEP_OPENMP)
-  find_package(OpenMP COMPONENTS CXX)
-  if(NOT OpenMP_CXX_FOUND)
-    message(FATAL_ERROR "spanstep did not find OpenMP. Install it (for clang: libomp-dev), or "
-                        "build without by -DSPANSTEP_OPENMP=OFF.")
-  endif()
+  find_package(OpenMP QUIET COMPONENTS CXX)
+  set(SPANSTEP_OPENMP ${OpenMP_CXX_FOUND})
+endif()
+if(SPANSTEP_OPENMP)
+  message(STATUS "spanstep takes its threads from OpenMP")
+else()
+  find_package(Threads REQUIRED)
+  message(STATUS "spanstep has no OpenMP, and uses its own pool of threads")
 endif()

@@ -16,6 +16,8 @@ if(SPANSTEP_OPENMP)
       list(APPEND runtime ${OpenMP_${name}_LIBRARY})
     endif()
   endforeach()
+else()
+  list(APPEND runtime ${CMAKE_THREAD_LIBS_INIT})
 endif()
 # A C++ link has its runtime already, and naming it again would cancel -static-libstdc++.
 set(linked ${runtime})
@@ -37,7 +39,7 @@ write_basic_package_version_file(spanstepConfigVersion.cmake COMPATIBILITY AnyNe
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/spanstepConfigVersion.cmake DESTINATION ${config_dir})
 
 # Paths are relative to the .pc file, so that an installed tree can move.
-list(TRANSFORM runtime PREPEND -l REGEX "^[^/]")
+list(TRANSFORM runtime PREPEND -l REGEX "^[^/-]")
 list(JOIN runtime " " runtime)
 if(BUILD_SHARED_LIBS)
   set(runtime "")

@@ -1,9 +1,5 @@
 # Settings for the project's own targets. Nothing here reaches a host's.
 
-if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
-  message(FATAL_ERROR "spanstep builds with GCC or Clang, not ${CMAKE_CXX_COMPILER_ID}.")
-endif()
-
 set(SPANSTEP_ISAS baseline)
 set(SPANSTEP_baseline_FLAGS "")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64" AND CMAKE_SIZEOF_VOID_P EQUAL 8)

@@ -1,7 +1,8 @@
-// The only file that knows OpenMP.
+// The only file that calls OpenMP.
 #include "exec/threads.h"
 
 #include <algorithm>
+#include <thread>
 
 #if defined(_OPENMP)
 #include <omp.h>
@@ -9,11 +10,12 @@
 
 #include "base/fail.h"
 #include "exec/cpu.h"
+#include "exec/pool.h"
 
 namespace spanstep::internal {
 namespace {
 
-int count_workers([[maybe_unused]] int threads, const Executor* executor) {
+int count_workers(int threads, const Executor* executor) {
   if (executor != nullptr) {
     const int workers = executor->workers();
     if (workers < 1 || workers > kMaxThreads) {
@@ -21,10 +23,12 @@ int count_workers([[maybe_unused]] int threads, const Executor* executor) {
     }
     return workers;
   }
+  if (threads > 0) return threads;
 #if defined(_OPENMP)
-  return threads > 0 ? threads : std::min(omp_get_max_threads(), kMaxThreads);
+  return std::min(omp_get_max_threads(), kMaxThreads);
 #else
-  return 1;
+  static const auto cores = static_cast<int>(std::thread::hardware_concurrency());
+  return std::clamp(cores, 1, kMaxThreads);
 #endif
 }
 
@@ -50,6 +54,8 @@ void Threads::fork(std::int64_t task_count, TaskFunction function, void* context
   for (std::int64_t task = 0; task < task_count; ++task) {
     function(context, task, omp_get_thread_num());
   }
+#else
+  run_on_pool(workers_, task_count, function, context);
 #endif
 }
 

@@ -16,7 +16,7 @@ inline constexpr std::int64_t kParallelCost = 16384;
 /// The options that every object which runs kernels has.
 Fields runtime_fields(int& threads, Isa& isa);
 
-/// The threads that an object works on: a host's executor, OpenMP's, or the caller alone.
+/// The threads that an object works on: a host's executor, or else OpenMP's or the library's own.
 class Threads {
  public:
   Threads(int threads, Executor* executor);

@@ -43,7 +43,7 @@ for target in "$@"; do
       cmake -S tests/portable -B build/macos -G Ninja --log-level=WARNING \
         -DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_SYSTEM_PROCESSOR=arm64 -DCMAKE_PREFIX_PATH="$prefix" \
         -DCMAKE_C_COMPILER="$prefix/zig-cc" -DCMAKE_CXX_COMPILER="$prefix/zig-c++" \
-        -DCMAKE_AR="$prefix/zig-ar" -DCMAKE_RANLIB="$prefix/zig-ranlib" -DSPANSTEP_OPENMP=OFF
+        -DCMAKE_AR="$prefix/zig-ar" -DCMAKE_RANLIB="$prefix/zig-ranlib"
       cmake --build build/macos --parallel "$(nproc)" ;;
   esac
 done
