@@ -31,8 +31,11 @@ fs::path destination(const fs::path& path) {
   if (!path.has_filename() || (fs::exists(status) && !fs::is_regular_file(status))) {
     fail_io("write", path, "it is not a regular file");
   }
-  if (fs::exists(status) && faccessat(AT_FDCWD, path.c_str(), W_OK, AT_EACCESS) != 0)
-    fail_io("write", path, system_cause());
+  if (fs::exists(status)) {
+    // Not by faccessat, whose AT_EACCESS Android refuses.
+    const Descriptor old(open(path.c_str(), O_WRONLY | O_CLOEXEC | O_NONBLOCK));
+    if (old.number < 0) fail_io("write", path, system_cause());
+  }
   fs::path real = path;
   while (fs::is_symlink(real, error)) real = real.parent_path() / fs::read_symlink(real);
   return real;
@@ -45,6 +48,15 @@ void inherit(int file, const fs::path& path, mode_t extra) {
   if (stat(path.c_str(), &old) != 0) return;
   if (fchown(file, old.st_uid, old.st_gid) != 0) std::ignore = fchown(file, -1, old.st_gid);
   fchmod(file, (old.st_mode & 0777) | extra);
+}
+
+/// On macOS, fsync leaves the data in the drive's cache. Not every file system there has the
+/// remedy.
+bool flush_to_disk(int file) {
+#if defined(F_FULLFSYNC)
+  if (fcntl(file, F_FULLFSYNC) == 0) return true;
+#endif
+  return fsync(file) == 0;
 }
 
 /// Calls `transfer(done)` until all bytes have moved.
@@ -113,13 +125,13 @@ void OutputFile::write(std::int64_t offset, std::span<const std::byte> bytes) {
 void OutputFile::commit() {
   const fs::path folder = path_.has_parent_path() ? path_.parent_path() : ".";
   inherit(number_of(file_), path_, 0);
-  if (fsync(number_of(file_)) != 0 || rename(partial_.c_str(), path_.c_str()) != 0) {
+  if (!flush_to_disk(number_of(file_)) || rename(partial_.c_str(), path_.c_str()) != 0) {
     fail_io("write", path_, system_cause());
   }
   partial_.clear();
   // Makes the new name last. If the folder cannot be synced, a crash still leaves a whole file.
   const Descriptor entries(open(folder.c_str(), O_RDONLY | O_CLOEXEC));
-  if (entries.number >= 0) fsync(number_of(entries));
+  if (entries.number >= 0) flush_to_disk(number_of(entries));
 }
 
 }  // namespace spanstep::internal

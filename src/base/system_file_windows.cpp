@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <system_error>
+#include <utility>
 
 #include "base/system_file.h"
 
@@ -38,9 +39,12 @@ void refuse_folder(std::string_view action, const fs::path& path) {
 /// write.
 fs::path destination(const fs::path& path) {
   refuse_folder("write", path);
-  if (GetFileAttributesW(path.c_str()) == INVALID_FILE_ATTRIBUTES) return path;
+  const DWORD attributes = GetFileAttributesW(path.c_str());
+  if (attributes == INVALID_FILE_ATTRIBUTES) return path;
   const Descriptor old(open_file(path, GENERIC_WRITE, kShareAll, OPEN_EXISTING));
   if (old.number == -1) fail_io("write", path, system_cause());
+  // Only a link needs resolving, which some RAM disks cannot do.
+  if ((attributes & FILE_ATTRIBUTE_REPARSE_POINT) == 0) return path;
   std::wstring real(32768, L'\0');
   real.resize(GetFinalPathNameByHandleW(handle_of(old), real.data(), 32768, FILE_NAME_NORMALIZED));
   if (real.empty()) fail_io("write", path, system_cause());
@@ -101,12 +105,14 @@ void OutputFile::write(std::int64_t offset, std::span<const std::byte> bytes) {
 }
 
 void OutputFile::commit() {
-  if (FlushFileBuffers(handle_of(file_)) == 0 ||
-      MoveFileExW(partial_.c_str(), path_.c_str(),
-                  MOVEFILE_REPLACE_EXISTING | MOVEFILE_WRITE_THROUGH) == 0) {
-    fail_io("write", path_, system_cause());
+  if (FlushFileBuffers(handle_of(file_)) == 0) fail_io("write", path_, system_cause());
+  // The file is whole, so it is kept even if a reader of the old one prevents the renaming.
+  const fs::path whole = std::exchange(partial_, {});
+  constexpr DWORD kFlags = MOVEFILE_REPLACE_EXISTING | MOVEFILE_WRITE_THROUGH;
+  if (MoveFileExW(whole.c_str(), path_.c_str(), kFlags) == 0) {
+    const std::string cause = system_cause();
+    fail_io("replace", path_, cause + " The new file is whole, and is kept as " + utf8(whole));
   }
-  partial_.clear();
 }
 
 }  // namespace spanstep::internal

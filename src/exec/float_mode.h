@@ -32,6 +32,17 @@ class ScopedMode {
     return mode;
   }
   static void write(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#elif defined(__arm__) && defined(__ARM_FP)
+  static constexpr std::uint64_t kDefault = 0;
+  static constexpr std::uint64_t kFlush = 1U << 24;  // FPSCR.FZ
+  static std::uint64_t read() {
+    std::uint32_t mode = 0;
+    asm volatile("vmrs %0, fpscr" : "=r"(mode));
+    return mode;
+  }
+  static void write(std::uint64_t mode) {
+    asm volatile("vmsr fpscr, %0" : : "r"(static_cast<std::uint32_t>(mode)) : "memory");
+  }
 #else
   static constexpr std::uint64_t kDefault = 0;
   static constexpr std::uint64_t kFlush = 0;
