@@ -1,9 +1,9 @@
-// An update policy for `ens::SGD`, in float or double. Header-only, on the host's own Armadillo.
+// An optimizer for ensmallen, in float or double. Header-only, on the host's own ensmallen.
 // Include mlpack's networks first to get `parts_of`.
 #pragma once
 
 #include <algorithm>
-#include <armadillo>
+#include <ensmallen.hpp>
 #include <memory>
 #include <numeric>
 #include <string>
@@ -21,8 +21,23 @@ struct Part {
   Role role = Role::partner;
 };
 
-/// The step size of `ens::SGD` is the `lr_scale`, so set it to 1. Copies share one optimizer, whose
-/// state lasts from one `Optimize` to the next.
+namespace detail {
+
+/// Whether `ens::SGD` gives its policy the step size divided by the batch's, as it does from 3.10.
+#if defined(ENS_OLD_SEPARABLE_STEP_BEHAVIOR)
+template <class>
+inline constexpr bool kDividesSteps = false;
+#else
+template <class>
+inline constexpr bool kDividesSteps = ENS_VERSION_MAJOR * 100 + ENS_VERSION_MINOR >= 310;
+#endif
+
+struct Undivided;
+
+}  // namespace detail
+
+/// The rules and the state, for `SGD` below. Copies share one optimizer, whose state lasts from one
+/// `Optimize` to the next.
 class Update {
  public:
   /// One rule for the coordinates as they are: a matrix whose rows are its fan-out, or a vector.
@@ -48,27 +63,19 @@ class Update {
   /// at first those of the constructor.
   [[nodiscard]] Optimizer& optimizer() const { return *optimizer_; }
 
+  /// For `ens::SGD<Update>`, before ensmallen 3.10.
   template <class Coordinates, class Gradients>
   class Policy {
+    static_assert(!detail::kDividesSteps<Coordinates>,
+                  "This ensmallen divides the step size by a batch size that a policy cannot see. "
+                  "Write spanstep::ensmallen::SGD<> in place of ens::SGD<Update>.");
+
    public:
     Policy(const ensmallen::Update& parent, std::size_t /*rows*/, std::size_t /*columns*/)
         : parent_(parent) {}
 
     void Update(Coordinates& coordinates, double step_size, const Gradients& gradient) {
-      Optimizer& optimizer = parent_.optimizer();
-      const arma::Mat<typename Gradients::elem_type>* dense = &expanded_;
-      if constexpr (arma::is_arma_sparse_type<Gradients>::value) {
-        expanded_ = gradient;
-      } else {
-        dense = &gradient;
-      }
-      parent_.for_each_part(coordinates, [&](std::size_t i, const Array& part) {
-        optimizer.set_weights_array(ParamId(i), part);
-      });
-      parent_.for_each_part(*dense, [&](std::size_t i, const Array& part) {
-        optimizer.set_grad_array(ParamId(i), part);
-      });
-      optimizer.step({.lr_scale = step_size});
+      parent_.step(coordinates, gradient, step_size, expanded_);
     }
 
    private:
@@ -77,6 +84,27 @@ class Update {
   };
 
  private:
+  friend struct detail::Undivided;
+
+  /// `expanded` is room for a sparse gradient.
+  template <class Real, class Gradients>
+  void step(arma::Mat<Real>& coordinates, const Gradients& gradient, double lr_scale,
+            arma::Mat<typename Gradients::elem_type>& expanded) const {
+    const arma::Mat<typename Gradients::elem_type>* dense = &expanded;
+    if constexpr (arma::is_arma_sparse_type<Gradients>::value) {
+      expanded = gradient;
+    } else {
+      dense = &gradient;
+    }
+    for_each_part(coordinates, [&](std::size_t i, const Array& part) {
+      optimizer_->set_weights_array(ParamId(i), part);
+    });
+    for_each_part(*dense, [&](std::size_t i, const Array& part) {
+      optimizer_->set_grad_array(ParamId(i), part);
+    });
+    optimizer_->step({.lr_scale = lr_scale});
+  }
+
   template <class Real>
   static Part whole(const arma::Mat<Real>& coordinates) {
     const auto rows = static_cast<std::int64_t>(coordinates.n_rows);
@@ -105,6 +133,42 @@ class Update {
 
   std::shared_ptr<Optimizer> optimizer_;
   std::vector<Part> parts_;
+};
+
+/// A policy that reads the optimizer's own step size, whatever is passed to it.
+struct detail::Undivided {
+  template <class Coordinates, class Gradients>
+  class Policy {
+   public:
+    Policy(const Undivided& parent, std::size_t /*rows*/, std::size_t /*columns*/)
+        : parent_(parent) {}
+
+    void Update(Coordinates& coordinates, double /*divided*/, const Gradients& gradient) {
+      parent_.update.step(coordinates, gradient, *parent_.step_size, expanded_);
+    }
+
+   private:
+    const Undivided& parent_;
+    arma::Mat<typename Gradients::elem_type> expanded_;
+  };
+
+  Update update;
+  const double* step_size = nullptr;
+};
+
+/// `ens::SGD` with spanstep's rules, under any version of ensmallen. The step size is the
+/// `lr_scale`, so set it to 1; `Decay` changes it as usual.
+template <class Decay = ens::NoDecay>
+class SGD : public ens::SGD<detail::Undivided, Decay> {
+ public:
+  SGD(double step_size, std::size_t batch_size, std::size_t max_iterations, double least_gain,
+      bool shuffles, const Update& update, const Decay& decay = Decay())
+      : ens::SGD<detail::Undivided, Decay>(step_size, batch_size, max_iterations, least_gain,
+                                           shuffles, {update}, decay) {
+    this->UpdatePolicy().step_size = &this->StepSize();
+  }
+  SGD(const SGD&) = delete;
+  SGD& operator=(const SGD&) = delete;
 };
 
 #if defined(MLPACK_METHODS_ANN_LAYER_LAYER_TYPES_HPP)

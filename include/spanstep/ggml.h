@@ -7,8 +7,11 @@
 #include <algorithm>
 #include <atomic>
 #include <functional>
+#include <iterator>
+#include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "spanstep/optimizer.h"
 
@@ -90,58 +93,153 @@ class Threads final : public Executor {
   std::atomic<std::int64_t> next_ = 0;
 };
 
-/// Binds the parameters' present memory and gradients, by their names. `add` does it too; call it
-/// again after the graph has been allocated or rebuilt. Registered parameters that it lacks keep
-/// their bindings.
-inline void bind(Optimizer& optimizer, ggml_cgraph* graph) {
-  for (int i = 0; i < ggml_graph_n_nodes(graph); ++i) {
-    const ggml_tensor* node = ggml_graph_node(graph, i);
-    if ((node->flags & GGML_TENSOR_FLAG_PARAM) == 0) continue;
-    const std::optional<ParamId> param = optimizer.find(node->name);
-    if (!param)
-      throw Error(ErrorCode::invalid_argument,
-                  "the ggml parameter \"" + std::string(node->name) + "\" has not been added");
-    const ggml_tensor* gradient = ggml_graph_get_grad(graph, node);
-    optimizer.set_weights_array(*param, array(node));
-    optimizer.set_grad_array(
-        *param, gradient == nullptr || gradient->data == nullptr ? Array() : array(gradient));
+namespace detail {
+
+[[noreturn]] inline void refuse(const ggml_tensor* parameter, const std::string& why) {
+  throw Error(ErrorCode::invalid_argument,
+              "the ggml parameter \"" + std::string(parameter->name) + "\" " + why);
+}
+
+inline std::span<ggml_tensor*> nodes_of(ggml_cgraph* graph) {
+  return {ggml_graph_nodes(graph), static_cast<std::size_t>(ggml_graph_n_nodes(graph))};
+}
+
+inline std::vector<ggml_tensor*> parameters_of(ggml_cgraph* graph) {
+  std::vector<ggml_tensor*> parameters;
+  std::ranges::copy_if(
+      nodes_of(graph), std::back_inserter(parameters),
+      [](const ggml_tensor* node) { return (node->flags & GGML_TENSOR_FLAG_PARAM) != 0; });
+  return parameters;
+}
+
+/// The tensor whose memory this is.
+inline const ggml_tensor* owner_of(const ggml_tensor* tensor) {
+  return tensor == nullptr || tensor->view_src == nullptr ? tensor : tensor->view_src;
+}
+
+/// Throws if an allocator has given a gradient's memory to a later node.
+inline void check_gradients_last(ggml_cgraph* graph) {
+  std::map<const ggml_tensor*, const ggml_tensor*> parameter_of;
+  for (ggml_tensor* parameter : parameters_of(graph))
+    parameter_of[owner_of(ggml_graph_get_grad(graph, parameter))] = parameter;
+  std::map<const char*, const ggml_tensor*> computed;  // Gradients, by where they end.
+  for (const ggml_tensor* node : nodes_of(graph)) {
+    const auto* start = static_cast<const char*>(node->data);
+    if (start == nullptr || node->view_src != nullptr || ggml_is_empty(node)) continue;
+    const char* end = start + ggml_nbytes(node);
+    const auto hit = computed.upper_bound(start);
+    if (hit != computed.end() && std::less<const void*>()(hit->second->data, end)) {
+      refuse(parameter_of[hit->second],
+             "has a gradient that the graph overwrites; call spanstep::ggml::keep_gradients before "
+             "the graph is allocated or reserved");
+    }
+    if (parameter_of.contains(node)) computed[end] = node;
   }
 }
 
-/// Registers all parameters of a graph that has its backward pass, and marks their gradients as
-/// outputs, so that an allocator keeps them. The partner takes what is no matrix, tables that
-/// `ggml_get_rows` reads, and what `to_partner` picks, as it should the output head. What has more
-/// axes is a stack if a product takes it, and else a convolution.
-inline void add(Optimizer& optimizer, RecipeGroups groups, ggml_cgraph* graph,
-                const std::function<bool(const ggml_tensor*)>& to_partner = {}) {
-  const std::span<ggml_tensor*> nodes(ggml_graph_nodes(graph), ggml_graph_n_nodes(graph));
-  for (const ggml_tensor* node : nodes) {
-    if ((node->flags & GGML_TENSOR_FLAG_PARAM) == 0) continue;
-    bool is_table = false;
-    int least_rank = 2;  // A kernel with one output channel has lost that axis.
-    bool is_factor = false;
-    for (const ggml_tensor* user : nodes) {
-      is_table |= user->src[0] == node && user->op == GGML_OP_GET_ROWS;
-      if (user->src[0] == node && user->op == GGML_OP_IM2COL)
-        least_rank = user->op_params[6] == 1 ? 4 : 3;
-      is_factor |=
-          user->src[0] == node && (user->op == GGML_OP_MUL_MAT || user->op == GGML_OP_MUL_MAT_ID);
-    }
-    const Array weights = array(node);
-    Axes axes;
-    while (is_factor && axes.fan_out[0] < weights.rank - 2) axes.stack.push_back(axes.fan_out[0]++);
-    const std::int64_t rows = weights.shape[axes.fan_out[0]];
-    const std::int64_t columns =
-        is_factor ? node->ne[0] : ggml_nelements(node) / std::max<std::int64_t>(rows, 1);
-    const bool is_hidden = weights.rank >= least_rank && rows > 1 && columns > 1 && !is_table &&
-                           !(to_partner && to_partner(node));
-    optimizer.add_array(is_hidden ? groups.matrix : groups.partner, node->name, weights, axes);
+/// Whether a matrix is added to activations, as a table of positions is. A sum that is then the
+/// left factor of a product is a matrix of weights.
+inline bool is_added(const ggml_tensor* parameter, std::span<ggml_tensor*> nodes) {
+  const auto reads = [&](const ggml_tensor* source) {
+    if (source != nullptr && source->op == GGML_OP_REPEAT) source = source->src[0];
+    return source != nullptr && (source == parameter || source->view_src == parameter);
+  };
+  const auto sum = std::ranges::find_if(nodes, [&](const ggml_tensor* node) {
+    return node->op == GGML_OP_ADD && (reads(node->src[0]) || reads(node->src[1]));
+  });
+  return sum != nodes.end() && std::ranges::none_of(nodes, [&](const ggml_tensor* node) {
+           return node->op == GGML_OP_MUL_MAT && (node->src[0] == *sum || reads(node->src[0]));
+         });
+}
+
+inline void add_parameter(Optimizer& optimizer, RecipeGroups groups, const ggml_tensor* node,
+                          std::span<ggml_tensor*> nodes, bool to_partner) {
+  bool is_table = is_added(node, nodes);
+  int least_rank = 2;  // A kernel with one output channel has lost that axis.
+  bool is_factor = false;
+  for (const ggml_tensor* user : nodes) {
+    if (user->src[0] != node) continue;
+    is_table |= user->op == GGML_OP_GET_ROWS;
+    if (user->op == GGML_OP_IM2COL) least_rank = user->op_params[6] == 1 ? 4 : 3;
+    is_factor |= user->op == GGML_OP_MUL_MAT || user->op == GGML_OP_MUL_MAT_ID;
+  }
+  const Array weights = array(node);
+  Axes axes;
+  while (is_factor && axes.fan_out[0] < weights.rank - 2) axes.stack.push_back(axes.fan_out[0]++);
+  const std::int64_t rows = weights.shape[axes.fan_out[0]];
+  const std::int64_t columns =
+      is_factor ? node->ne[0] : ggml_nelements(node) / std::max<std::int64_t>(rows, 1);
+  const bool is_hidden =
+      weights.rank >= least_rank && rows > 1 && columns > 1 && !is_table && !to_partner;
+  optimizer.add_array(is_hidden ? groups.matrix : groups.partner, node->name, weights, axes);
+}
+
+}  // namespace detail
+
+/// Marks the parameters' gradients as outputs, so that an allocator does not reuse their memory.
+/// Call it on every graph that you build, after its backward pass and before it is allocated.
+inline void keep_gradients(ggml_cgraph* graph) {
+  for (const ggml_tensor* parameter : detail::parameters_of(graph)) {
     // A gradient may be a view, whose memory is another tensor's.
-    for (ggml_tensor* kept = ggml_graph_get_grad(graph, node); kept != nullptr;
+    for (ggml_tensor* kept = ggml_graph_get_grad(graph, parameter); kept != nullptr;
          kept = kept->view_src)
       ggml_set_output(kept);
   }
-  bind(optimizer, graph);
+}
+
+/// Binds the parameters' present memory and gradients, by their names. `add` does it too; call it
+/// again after the graph has been allocated or rebuilt. Registered parameters that it lacks keep
+/// their bindings, which may be to another graph.
+inline void bind(Optimizer& optimizer, ggml_cgraph* graph) {
+  std::vector<std::pair<ParamId, const ggml_tensor*>> found;
+  for (const ggml_tensor* parameter : detail::parameters_of(graph)) {
+    const std::optional<ParamId> id = optimizer.find(parameter->name);
+    if (!id) detail::refuse(parameter, "has not been added");
+    found.emplace_back(*id, parameter);
+  }
+  detail::check_gradients_last(graph);
+  for (const auto& [id, parameter] : found) {
+    const ggml_tensor* gradient = ggml_graph_get_grad(graph, parameter);
+    optimizer.set_weights_array(id, array(parameter));
+    optimizer.set_grad_array(
+        id, gradient == nullptr || gradient->data == nullptr ? Array() : array(gradient));
+  }
+}
+
+/// Registers all parameters of a graph that has its backward pass, and calls `keep_gradients` and
+/// `bind`. The partner takes what is no matrix, tables that are looked up or added, and what
+/// `to_partner` picks, as it should the output head. What has more axes is a stack if a product
+/// takes it, and else a convolution.
+inline void add(Optimizer& optimizer, RecipeGroups groups, ggml_cgraph* graph,
+                const std::function<bool(const ggml_tensor*)>& to_partner = {}) {
+  const std::vector<ggml_tensor*> parameters = detail::parameters_of(graph);
+  if (std::ranges::none_of(parameters, [&](const ggml_tensor* parameter) {
+        return ggml_graph_get_grad(graph, parameter) != nullptr;
+      })) {
+    throw Error(ErrorCode::invalid_argument,
+                "the ggml graph has no parameter with a gradient; call ggml_set_param and "
+                "ggml_build_backward_expand first");
+  }
+  for (const ggml_tensor* parameter : parameters) {
+    if (optimizer.find(parameter->name)) detail::refuse(parameter, "has been added already");
+  }
+  const auto add_all = [&](Optimizer& target, RecipeGroups its_groups) {
+    for (const ggml_tensor* parameter : parameters) {
+      detail::add_parameter(target, its_groups, parameter, detail::nodes_of(graph),
+                            to_partner && to_partner(parameter));
+    }
+    bind(target, graph);
+  };
+  // A parameter cannot be removed again, so whatever would be refused is found in a rehearsal.
+  {
+    Optimizer rehearsal;
+    const auto copy = [&](GroupId group) {
+      return rehearsal.add_group(optimizer.rule(group), optimizer.precision(group));
+    };
+    add_all(rehearsal, {copy(groups.matrix), copy(groups.partner)});
+  }
+  add_all(optimizer, groups);
+  keep_gradients(graph);
 }
 
 }  // namespace spanstep::ggml

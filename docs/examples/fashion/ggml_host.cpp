@@ -11,24 +11,51 @@
 namespace {
 
 constexpr int kThreads = 2;
+constexpr int kNodes = 256;
 
-/// One of two models, with its graph.
+/// One of two models. Its weights stay, and its graph is built anew for each batch.
 struct Model {
-  explicit Model(bool is_mlp) {
-    scores = is_mlp ? mlp() : mixer();
-    loss = ggml_cross_entropy_loss(context, scores, wanted);
-    ggml_set_loss(loss);
-    ggml_build_forward_expand(graph, loss);
-    ggml_build_backward_expand(context, graph, nullptr);
-    ggml_graph_reset(graph);
+  Model(bool mlp, ggml_backend_t cpu)
+      : is_mlp(mlp),
+        scheduler(ggml_backend_sched_new(&cpu, nullptr, 1, kNodes, false, false)),
+        memory(ggml_tallocr_new(ggml_backend_alloc_buffer(cpu, 64 << 20))) {
+    build();
   }
   Model(const Model&) = delete;
-  ~Model() { ggml_free(context); }
+  ~Model() {
+    ggml_backend_sched_free(scheduler);
+    ggml_backend_buffer_free(memory.buffer);
+    ggml_free(context);
+    ggml_free(lasting);
+  }
+
+  void build() {
+    ggml_reset(context);
+    scores = is_mlp ? mlp() : mixer();
+    loss = ggml_cross_entropy_loss(context, scores, wanted);
+    ggml_set_output(scores);
+    ggml_set_output(loss);
+    ggml_set_loss(loss);
+    graph = ggml_new_graph_custom(context, kNodes, true);
+    ggml_build_forward_expand(graph, loss);
+    ggml_build_backward_expand(context, graph, nullptr);
+    spanstep::ggml::keep_gradients(graph);  // Before the scheduler hands out memory.
+    ggml_backend_sched_reset(scheduler);
+    ggml_backend_sched_alloc_graph(scheduler, graph);
+    ggml_graph_reset(graph);
+  }
+
+  ggml_tensor* zeros(const std::vector<std::int64_t>& sides) {
+    ggml_tensor* tensor =
+        ggml_new_tensor(lasting, GGML_TYPE_F32, static_cast<int>(sides.size()), sides.data());
+    ggml_tallocr_alloc(&memory, tensor);
+    return ggml_set_zero(tensor);
+  }
 
   ggml_tensor* parameter(const std::string& name, const std::vector<std::int64_t>& sides,
                          int seed) {
-    ggml_tensor* tensor = ggml_set_zero(
-        ggml_new_tensor(context, GGML_TYPE_F32, static_cast<int>(sides.size()), sides.data()));
+    if (ggml_tensor* known = ggml_get_tensor(lasting, name.c_str())) return known;
+    ggml_tensor* tensor = zeros(sides);
     if (sides.size() > 1)
       fill_uniform(ggml_get_data_f32(tensor), static_cast<int>(ggml_nelements(tensor)),
                    static_cast<int>(sides[0]), seed);
@@ -56,36 +83,46 @@ struct Model {
     for (int quarter = 1; quarter < 4; ++quarter)
       sum = ggml_add(context, sum,
                      ggml_view_2d(context, x, 24, kBatch, x->nb[1], quarter * x->nb[2]));
-    return linear("head", ggml_rms_norm(context, ggml_silu(context, sum), 1e-5F), kClasses, 4);
+    return linear("head", ggml_silu(context, sum), kClasses, 4);
   }
 
-  float run(ggml_backend_t cpu, const Images& images, int first) const {
+  float run(const Images& images, int first) {
+    build();
     std::copy_n(images.pixels + first * kPixels, kBatch * kPixels, ggml_get_data_f32(input));
     float* one_hot = ggml_get_data_f32(ggml_set_zero(wanted));
     for (int i = 0; i < kBatch; ++i)
       one_hot[i * kClasses + static_cast<int>(images.labels[first + i])] = 1;
-    ggml_backend_graph_compute(cpu, graph);
+    ggml_backend_sched_graph_compute(scheduler, graph);
     return *ggml_get_data_f32(loss);
   }
 
-  /// ggml's own AdamW, for comparison. Its gradients are aliases without a history.
-  [[nodiscard]] ggml_cgraph* own_adamw(ggml_tensor* scalars) const {
-    ggml_cgraph* step = ggml_new_graph(context);
+  /// ggml's own AdamW, for comparison. It reads the gradients through aliases without a history.
+  [[nodiscard]] ggml_cgraph* own_adamw(ggml_tensor* scalars) {
+    ggml_cgraph* step = ggml_new_graph(lasting);
     for (ggml_tensor* weights : parameters) {
-      const auto zeros = [&] { return ggml_set_zero(ggml_dup_tensor(context, weights)); };
-      ggml_tensor* gradient = zeros();
-      gradient->data = ggml_graph_get_grad(graph, weights)->data;
+      const auto like = [&] { return zeros({weights->ne, weights->ne + GGML_MAX_DIMS}); };
       ggml_build_forward_expand(
-          step, ggml_opt_step_adamw(context, weights, gradient, zeros(), zeros(), scalars));
+          step, ggml_opt_step_adamw(lasting, weights, aliases.emplace_back(like()), like(), like(),
+                                    scalars));
     }
     return step;
   }
 
-  ggml_context* context = ggml_init({64 << 20, nullptr, false});
-  ggml_tensor* input = ggml_new_tensor_2d(context, GGML_TYPE_F32, kPixels, kBatch);
-  ggml_tensor* wanted = ggml_new_tensor_2d(context, GGML_TYPE_F32, kClasses, kBatch);
-  ggml_cgraph* graph = ggml_new_graph_custom(context, GGML_DEFAULT_GRAPH_SIZE, true);
+  void point_aliases() const {
+    for (std::size_t i = 0; i < parameters.size(); ++i)
+      aliases[i]->data = ggml_graph_get_grad(graph, parameters[i])->data;
+  }
+
+  bool is_mlp;
+  ggml_backend_sched_t scheduler;
+  ggml_tallocr memory;  // For all that is `lasting`.
+  ggml_context* lasting = ggml_init({1 << 20, nullptr, true});
+  ggml_context* context = ggml_init({1 << 20, nullptr, true});  // For the graph alone.
+  ggml_tensor* input = zeros({kPixels, kBatch});
+  ggml_tensor* wanted = zeros({kClasses, kBatch});
   std::vector<ggml_tensor*> parameters;
+  std::vector<ggml_tensor*> aliases;
+  ggml_cgraph* graph;
   ggml_tensor* scores;
   ggml_tensor* loss;
 };
@@ -102,7 +139,7 @@ struct Task {
 /// it has learned.
 std::vector<float> train(const char* name, bool is_mlp, const std::optional<spanstep::Rule>& hidden,
                          const Task& task, std::vector<std::byte>& checkpoint) {
-  const Model model(is_mlp);
+  Model model(is_mlp, task.cpu);
   spanstep::ggml::Threads threads(task.cpu, kThreads);
   spanstep::Optimizer optimizer({.executor = &threads});
   spanstep::ggml::add(optimizer,
@@ -110,7 +147,7 @@ std::vector<float> train(const char* name, bool is_mlp, const std::optional<span
                        optimizer.add_group(spanstep::AdamW{})},
                       model.graph,
                       [](const ggml_tensor* tensor) { return tensor->ne[1] == kClasses; });
-  ggml_tensor* scalars = ggml_new_tensor_1d(model.context, GGML_TYPE_F32, 7);
+  ggml_tensor* scalars = model.zeros({7});
   ggml_cgraph* own_adamw = model.own_adamw(scalars);
 
   const int half = task.steps / 2;
@@ -122,15 +159,17 @@ std::vector<float> train(const char* name, bool is_mlp, const std::optional<span
       checkpoint.resize(optimizer.checkpoint_bytes({.weights = true}));
       optimizer.save(checkpoint, {.weights = true});
     }
-    losses.push_back(model.run(task.cpu, task.images, step % (kTrainImages / kBatch) * kBatch));
+    losses.push_back(model.run(task.images, step % (kTrainImages / kBatch) * kBatch));
     const double scale = spanstep::LinearSchedule{.total_steps = task.steps}(step);
     std::ranges::copy(std::array{1e-3 * scale, 0.9, 0.999, 1e-8, 0.0, 1 / (1 - pow(0.9, step + 1)),
                                  1 / (1 - pow(0.999, step + 1))},
                       ggml_get_data_f32(scalars));
     spent -= seconds();
     if (hidden) {
+      spanstep::ggml::bind(optimizer, model.graph);
       optimizer.step({.lr_scale = scale});
     } else {
+      model.point_aliases();
       ggml_backend_graph_compute(task.cpu, own_adamw);
     }
     spent += seconds();
@@ -139,7 +178,7 @@ std::vector<float> train(const char* name, bool is_mlp, const std::optional<span
 
   int right = 0;
   for (int i = 0; i < kTestImages; ++i) {
-    if (i % kBatch == 0) model.run(task.cpu, task.test, i);
+    if (i % kBatch == 0) model.run(task.test, i);
     right += best_class(ggml_get_data_f32(model.scores) + i % kBatch * kClasses) ==
                      static_cast<int>(task.test.labels[i])
                  ? 1

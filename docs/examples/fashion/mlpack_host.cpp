@@ -1,5 +1,5 @@
 // mlpack 4.7 trains two networks on its default matrices of double, and ensmallen minimizes a plain
-// function in float, with spanstep as the update policy.
+// function in float, with spanstep as the optimizer.
 #include <mlpack/core.hpp>
 #include <mlpack/methods/ann.hpp>
 // After mlpack, so that it knows the layers.
@@ -58,7 +58,9 @@ struct Watch {
 
 template <class Update>
 Watch train(Network& network, const Update& update, double step_size, const Data& data, int steps) {
-  ens::SGD<Update> sgd(step_size, kBatch, steps * kBatch, -1, false, update);
+  using Sgd = std::conditional_t<std::is_same_v<Update, ens::AdamUpdate>, ens::SGD<ens::AdamUpdate>,
+                                 spanstep::ensmallen::SGD<>>;
+  Sgd sgd(step_size, kBatch, steps * kBatch, -1, false, update);
   Watch watch;
   network.Train(data.pixels, data.labels, sgd, watch);
   return watch;
@@ -80,7 +82,9 @@ bool compare(bool is_mlp, const Data& data, const Data& test, int steps) {
   };
   std::array networks = {make_network(is_mlp), make_network(is_mlp), make_network(is_mlp),
                          make_network(is_mlp)};
-  const Watch theirs = train(networks[0], ens::AdamUpdate(), 1e-3, data, steps);
+  // From 3.10 on, ensmallen divides its own rules' step size by the batch's.
+  const double own_rate = ENS_VERSION_MAJOR < 3 ? 1e-3 : 1e-3 * kBatch;
+  const Watch theirs = train(networks[0], ens::AdamUpdate(), own_rate, data, steps);
   const Watch ours = train(networks[1], update_for(networks[1], adam), 1, data, steps);
   const Update muon = update_for(networks[2], spanstep::Muon{});
   const Watch with_muon = train(networks[2], muon, 1, data, steps);
@@ -116,8 +120,8 @@ struct Bowl {
 
   bool minimize() {
     arma::fmat x(4, 5);
-    ens::SGD<spanstep::ensmallen::Update> sgd(1, 1, 200, -1, false,
-                                              {spanstep::Sgd{.lr = 0.1, .momentum = 0.5}, x});
+    spanstep::ensmallen::SGD<> sgd(1, 1, 200, -1, false,
+                                   {spanstep::Sgd{.lr = 0.1, .momentum = 0.5}, x});
     const float least = sgd.Optimize<Bowl, arma::fmat, Gradients>(*this, x);
     printf("a plain function in float falls to %g\n", least);
     return arma::abs(x - 3).max() < 1e-5F;
