@@ -67,3 +67,14 @@ need_python() {
   "$env/bin/pip" install --quiet --disable-pip-version-check "$@" >&2
   echo "$*" >"$env/packages"
 }
+
+# install_package NAME PRESET: the Python package in that environment, on that preset's library.
+install_package() {
+  local env=$root/build/python/$1
+  build "$2" spanstep
+  cmake --install "$root/build/$2" --prefix "$env/library" >/dev/null
+  "$env/bin/pip" install --quiet --disable-pip-version-check --no-build-isolation --no-deps \
+    --config-settings=build-dir="$env/build" \
+    --config-settings=cmake.define.spanstep_ROOT="$env/library" \
+    --config-settings=cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON "$root/src/python" >&2
+}

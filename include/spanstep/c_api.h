@@ -271,6 +271,10 @@ SPANSTEP_API spanstep_status spanstep_optimizer_save_memory(const spanstep_optim
 /* {"weights": true, "metadata": {"epoch": "3"}}. The load's report has the metadata. */
 SPANSTEP_API spanstep_status spanstep_optimizer_save_with(const spanstep_optimizer* optimizer,
                                                           const char* path, const char* options);
+SPANSTEP_API spanstep_status spanstep_optimizer_checkpoint_bytes_with(
+    const spanstep_optimizer* optimizer, const char* options, int64_t* bytes);
+SPANSTEP_API spanstep_status spanstep_optimizer_save_memory_with(
+    const spanstep_optimizer* optimizer, void* memory, int64_t bytes, const char* options);
 /* Options: partial, keep_options, weights. */
 SPANSTEP_API spanstep_status spanstep_optimizer_load_with(spanstep_optimizer* optimizer,
                                                           const char* path, const char* options);

@@ -51,15 +51,30 @@ spanstep_status spanstep_optimizer_load(spanstep_optimizer* optimizer, const cha
 
 spanstep_status spanstep_optimizer_checkpoint_bytes(const spanstep_optimizer* optimizer,
                                                     int64_t* bytes) {
+  return spanstep_optimizer_checkpoint_bytes_with(optimizer, nullptr, bytes);
+}
+
+spanstep_status spanstep_optimizer_checkpoint_bytes_with(const spanstep_optimizer* optimizer,
+                                                         const char* options, int64_t* bytes) {
   return with(optimizer, [&](const Optimizer& o) {
-    required(bytes, "bytes") = static_cast<int64_t>(o.checkpoint_bytes());
+    required(bytes, "bytes") =
+        static_cast<int64_t>(o.checkpoint_bytes(parse_save_options(options)));
   });
 }
 
 spanstep_status spanstep_optimizer_save_memory(const spanstep_optimizer* optimizer, void* memory,
                                                int64_t bytes) {
+  return spanstep_optimizer_save_memory_with(optimizer, memory, bytes, nullptr);
+}
+
+spanstep_status spanstep_optimizer_save_memory_with(const spanstep_optimizer* optimizer,
+                                                    void* memory, int64_t bytes,
+                                                    const char* options) {
   return with(optimizer, [&](const Optimizer& o) {
-    o.save(arguments(o, [&] { return bytes_of(memory, bytes, "memory"); }));
+    const auto [target, parsed] = arguments(o, [&] {
+      return std::pair(bytes_of(memory, bytes, "memory"), parse_save_options(options));
+    });
+    o.save(target, parsed);
   });
 }
 

@@ -61,7 +61,8 @@ void check_readable(const ConstView& view, const Subject& subject, Float64 float
   if (view.size() == 0) return;
   if (view.data == nullptr) fail(subject, ": data is a null pointer");
   if (reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0) {
-    fail(subject, ": data is not aligned to its ", size_of(view.dtype), "-byte elements");
+    fail(subject, ": data is not aligned to its ", size_of(view.dtype),
+         "-byte elements; copy it to memory that is");
   }
   std::int64_t span = 1;
   for (int axis = 0; axis < view.rank; ++axis) {

@@ -19,9 +19,12 @@ std::string Optimizer::describe() const {
     const View& weights = param.binding.weights;
     Json::Array shape;
     for (const std::int64_t side : param.folding.shape()) shape.push_back({side});
+    Json::Array seen_as;
+    for (int axis = 0; axis < weights.rank; ++axis) seen_as.push_back({weights.shape[axis]});
     params.push_back({Json::Object{{"name", {param.name}},
                                    {"group", {std::uint64_t{param.group}}},
                                    {"shape", {shape}},
+                                   {"seen_as", {seen_as}},
                                    {"dtype", {std::string(name_of(weights.dtype))}},
                                    {"steps", {param.step}},
                                    {"state_bytes", {std::uint64_t{param.state.bytes()}}}}});

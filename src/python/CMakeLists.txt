@@ -4,14 +4,24 @@ project(spanstep_python LANGUAGES C CXX)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/library) # An sdist.
+  set(library ${CMAKE_CURRENT_SOURCE_DIR}/library)
+else()
+  set(library ${CMAKE_CURRENT_SOURCE_DIR}/../..)
+endif()
 if(spanstep_ROOT) # Where the static library of this same checkout is installed already.
   find_package(spanstep CONFIG REQUIRED)
 else()
-  add_subdirectory(../.. library EXCLUDE_FROM_ALL)
+  find_package(OpenMP COMPONENTS CXX)
+  if(NOT OpenMP_CXX_FOUND)
+    message(WARNING "This compiler has no OpenMP, so spanstep will use one thread, except in JAX.")
+    set(SPANSTEP_OPENMP OFF)
+  endif()
+  add_subdirectory(${library} library EXCLUDE_FROM_ALL)
 endif()
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp tables.cpp)
-target_include_directories(_core PRIVATE ..)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp tables.cpp xla_step.cpp)
+target_include_directories(_core PRIVATE ${library}/src)
 target_link_libraries(_core PRIVATE spanstep::spanstep)
 
 # The stubs of the rules and recipes come from the library's tables, as their classes do.

@@ -11,17 +11,16 @@ namespace spanstep::internal::python {
 
 namespace nb = nanobind;
 
-/// The memory of a Python array, which stays valid as long as this does.
+/// The memory of a Python array, or of a DLPack capsule. _buffers.py decides whether it may be
+/// written, and for how long it is valid.
 struct Buffer {
   /// NumPy exports no bfloat16, so such arrays come as 16-bit integers, with `is_bf16`.
-  Buffer(nb::handle object, bool writable, bool is_bf16) : as_bf16(is_bf16) {
+  Buffer(nb::handle object, bool is_bf16) : as_bf16(is_bf16) {
     if (!nb::try_cast(object, array, false)) {
       throw nb::type_error(
           "it is not an array on the CPU, with DLPack or the buffer protocol and strides of whole "
           "elements");
     }
-    if (nb::ndarray<> same; writable && !nb::try_cast(object, same, false))
-      throw nb::value_error("it is read-only");
   }
 
   [[nodiscard]] std::int32_t dtype() const {

@@ -1,15 +1,25 @@
 // spanstep._core: the C interface, call for call. What a call writes through a pointer is returned,
 // and its status becomes an exception. The package's classes see to locks and lifetimes.
+//
+// An exception such as KeyboardInterrupt can fall between any two lines of Python, but not within a
+// call. So every call takes two keywords, for what must happen together with it:
+//
+//   lent=[...]                    Arrays that an optimizer has for this call alone: see `Loan`.
+//   record=(mapping, key, value)  On success, mapping[key] becomes (value, *results).
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
 #include <memory>
 #include <optional>
+#include <thread>
 #include <tuple>
 
-#include "python/buffer.h"
-#include "python/tables.h"
+#include "buffer.h"
+#include "loan.h"
+#include "tables.h"
+#include "xla_step.h"
 
 namespace spanstep::internal::python {
 namespace {
@@ -113,7 +123,8 @@ struct Argument<const spanstep_array*> : Described<spanstep_array, &Buffer::as_a
 template <>
 struct Argument<const spanstep_step_options*> {
   explicit Argument(Given& given)
-      : options{Argument<double>(given).value, Argument<double>(given).value, 0} {}
+      : options{Argument<double>(given).value, Argument<double>(given).value,
+                Argument<std::int32_t>(given).value} {}
   [[nodiscard]] const spanstep_step_options* get() const { return &options; }
 
   spanstep_step_options options;
@@ -127,6 +138,9 @@ nb::object to_python(const char* text) {
 nb::object to_python(const spanstep_step_report& report) {
   return nb::make_tuple(report.applied != 0, report.grad_norm, to_python(report.bad_param_name));
 }
+nb::object to_python(const spanstep_param_stats& stats) {
+  return nb::make_tuple(stats.grad_norm, stats.update_rms, stats.update_ratio);
+}
 nb::object to_python(const spanstep_page_info& info) {
   return nb::make_tuple(nb::bytes(info.stored, info.bytes), info.tokens, info.dim);
 }
@@ -136,10 +150,10 @@ nb::object to_python(T* object) {
 }
 
 template <class T>
-concept Result =
-    !std::is_const_v<T> &&
-    (std::is_pointer_v<T> || std::is_same_v<T, std::int64_t> || std::is_same_v<T, double> ||
-     std::is_same_v<T, spanstep_step_report> || std::is_same_v<T, spanstep_page_info>);
+concept Result = !std::is_const_v<T> &&
+                 (std::is_pointer_v<T> || std::is_same_v<T, std::int64_t> ||
+                  std::is_same_v<T, double> || std::is_same_v<T, spanstep_step_report> ||
+                  std::is_same_v<T, spanstep_param_stats> || std::is_same_v<T, spanstep_page_info>);
 
 template <Result T>
 struct Argument<T*> {
@@ -164,15 +178,64 @@ PyObject* exception_for(spanstep_status status) {
   }
 }
 
+/// Runs `work`, which must not throw, while other threads have the interpreter.
+///
+/// Before 3.14, an interpreter that is exiting ends a daemon thread when that asks for the GIL, by
+/// unwinding its stack. Destructors would then use Python without the GIL, or abort. So such a
+/// thread sleeps until the process ends, as it does in later versions.
+template <class Work>
+spanstep_status without_gil(Work work) {
+  struct Sleeper {
+    ~Sleeper() {
+      while (is_unwinding) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+    bool is_unwinding = true;
+  } sleeper;
+  PyThreadState* const thread = PyEval_SaveThread();
+  const spanstep_status status = work();
+  // Through a pointer, so that no declaration can tell the compiler that it never unwinds.
+  void (*const volatile restore)(PyThreadState*) = PyEval_RestoreThread;
+  restore(thread);
+  sleeper.is_unwinding = false;
+  return status;
+}
+
+/// One call, so that a step's report is recorded whole.
+spanstep_status step_and_count(spanstep_optimizer* optimizer, const spanstep_step_options* options,
+                               spanstep_step_report* report, std::int64_t* stepped) {
+  const spanstep_status status = spanstep_optimizer_step(optimizer, options, report);
+  return status > SPANSTEP_SKIPPED ? status : spanstep_optimizer_stepped(optimizer, stepped);
+}
+
+/// The flags of a capsule of DLPack 1. Older ones have none.
+std::uint64_t dlpack_flags(nb::handle capsule) {
+  struct Head {
+    std::uint32_t major, minor;
+    void* context;
+    void (*deleter)(void*);
+    std::uint64_t flags;
+  };
+  const char* const name = "dltensor_versioned";
+  if (PyCapsule_IsValid(capsule.ptr(), name) == 0) return 0;
+  return static_cast<const Head*>(PyCapsule_GetPointer(capsule.ptr(), name))->flags;
+}
+
 template <class... Parameters>
 void define(nb::module_& module, const char* name, spanstep_status (*function)(Parameters...)) {
-  module.def(name, [function](const nb::args& all) {
+  module.def(name, [function](const nb::args& all, const nb::kwargs& keywords) {
     Given given = {all};
+    Loan loan;
+    if (keywords.contains("lent")) {
+      Given first = {all};
+      loan = Loan(Argument<spanstep_optimizer*>(first).get(), keywords["lent"]);
+    }
     const auto call = [&](Argument<Parameters>... arguments) {
-      const spanstep_status status = [&] {
-        const nb::gil_scoped_release others_may_run;
-        return function(arguments.get()...);
-      }();
+      const spanstep_status status = without_gil([&] {
+        spanstep_status outcome = loan.bind();
+        if (outcome == SPANSTEP_OK) outcome = function(arguments.get()...);
+        loan.unbind();
+        return outcome;
+      });
       if (status > SPANSTEP_SKIPPED) {
         // A path in the message need not be UTF-8.
         PyErr_SetObject(exception_for(status),
@@ -184,6 +247,13 @@ void define(nb::module_& module, const char* name, spanstep_status (*function)(P
         if constexpr (requires { argument.result; }) results.append(to_python(argument.result));
       };
       (collect(arguments), ...);
+      if (keywords.contains("record")) {
+        const nb::tuple record = nb::cast<nb::tuple>(keywords["record"]);
+        nb::list entry;
+        entry.append(record[2]);
+        entry.extend(results);
+        nb::cast<nb::dict>(record[0])[nb::object(record[1])] = nb::tuple(entry);
+      }
       return results;
     };
     // Braces convert from left to right.
@@ -198,8 +268,9 @@ void define(nb::module_& module, const char* name, spanstep_status (*function)(P
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace spanstep::internal::python;
+  nb::set_leak_warnings(false);  // What a daemon thread holds at the exit is never freed.
   nb::class_<Buffer>(module, "Buffer")
-      .def(nb::init<nb::handle, bool, bool>(), nb::arg().none(), nb::arg(), nb::arg())
+      .def(nb::init<nb::handle, bool>(), nb::arg().none(), nb::arg())
       .def_rw("is_bound", &Buffer::is_bound)
       .def_prop_ro(
           "address",
@@ -219,6 +290,10 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   const nb::class_<Handle<spanstep_kv>> kv(module, "KvHandle");
   module.def("version", spanstep_version);
   module.def("option_tables", option_tables);
+  module.def("dlpack_flags", dlpack_flags);
+  module.def("leaf_layout", leaf_layout);
+  module.def("xla_handler", [] { return nb::capsule(xla_handler()); });
+  define(module, "optimizer_step", step_and_count);
   SPANSTEP_DEFINE(schedule);
   SPANSTEP_DEFINE(optimizer_create);
   SPANSTEP_DEFINE(optimizer_set_options);
@@ -229,14 +304,15 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   SPANSTEP_DEFINE(optimizer_add_array);
   SPANSTEP_DEFINE(optimizer_set_grad_array);
   SPANSTEP_DEFINE(optimizer_set_weights_array);
-  SPANSTEP_DEFINE(optimizer_set_output_array);
   SPANSTEP_DEFINE(optimizer_set_grad_rows);
   SPANSTEP_DEFINE(optimizer_average_array);
-  SPANSTEP_DEFINE(optimizer_step);
-  SPANSTEP_DEFINE(optimizer_stepped);
+  SPANSTEP_DEFINE(optimizer_get_stats);
   SPANSTEP_DEFINE(optimizer_zero_grad);
   SPANSTEP_DEFINE(optimizer_save_with);
+  SPANSTEP_DEFINE(optimizer_checkpoint_bytes_with);
+  SPANSTEP_DEFINE(optimizer_save_memory_with);
   SPANSTEP_DEFINE(optimizer_load_with);
+  SPANSTEP_DEFINE(optimizer_load_memory);
   SPANSTEP_DEFINE(optimizer_load_report);
   SPANSTEP_DEFINE(lut_create);
   SPANSTEP_DEFINE(lut_sizes);
@@ -261,4 +337,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   SPANSTEP_DEFINE(kv_allocated_bytes);
   SPANSTEP_DEFINE(kv_save);
   SPANSTEP_DEFINE(kv_load);
+  SPANSTEP_DEFINE(kv_saved_bytes);
+  SPANSTEP_DEFINE(kv_save_memory);
+  SPANSTEP_DEFINE(kv_load_memory);
 }

@@ -1,4 +1,4 @@
-#include "python/tables.h"
+#include "tables.h"
 
 #include <cxxabi.h>
 
@@ -7,6 +7,8 @@
 
 #include "base/variants.h"
 #include "engine/definition.h"
+#include "engine/rule_json.h"
+#include "exec/folding.h"
 #include "optimizer/recipe_json.h"
 
 namespace spanstep::internal::python {
@@ -65,6 +67,33 @@ Json describe_all() {
 std::string option_tables() {
   return Json{Json::Object{{"rule", describe_all<Rule>()}, {"recipe", describe_all<Recipe>()}}}
       .dump();
+}
+
+std::string leaf_layout(const std::string& group, const std::string& name,
+                        const std::vector<std::int64_t>& shape, int dtype,
+                        const std::vector<int>& fan_out, const std::vector<int>& stack) try {
+  Precision precision;
+  const Rule rule = parse_rule({"group", group.c_str()}, precision);
+  const Subject subject = {"weights", name};
+  const Array array(nullptr, static_cast<DType>(dtype), shape);
+  const View view = Folding(array, {fan_out, stack}, subject).fold(array, subject);
+  check_fit(rule, view, name);
+  Json::Array sides;
+  Json::Array strides;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    sides.push_back({view.shape[axis]});
+    strides.push_back({view.strides[axis]});
+  }
+  const State state(rule, view, precision);
+  Json::Array tensors;
+  for (const auto& [label, tensor] : state.tensors()) {
+    tensors.push_back({Json::Array{
+        {std::string(label)}, {static_cast<std::int64_t>(tensor.dtype)}, {tensor.size()}}});
+  }
+  return Json{Json::Object{{"shape", {sides}}, {"strides", {strides}}, {"state", {tensors}}}}
+      .dump();
+} catch (const Error& error) {
+  throw std::invalid_argument(error.what());
 }
 
 }  // namespace spanstep::internal::python

@@ -2,7 +2,9 @@
 
 import importlib
 import json
+import runpy
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,13 @@ from typing import Literal
 
 from ._options import {base}
 """
+docstring = runpy.run_path(str(Path(__file__).parent / "spanstep/_meanings.py"))["docstring"]
 
 
 def stub(base: str, entry: dict[str, Any]) -> str:
     options = "".join(f"    {name}: {kind} = ...\n" for name, kind, _ in entry["options"])
-    return f"\n@dataclass(kw_only=True, frozen=True)\nclass {entry['class']}({base}):\n{options}"
+    body = textwrap.indent(f'"""{docstring(entry)}\n"""\n', "    ") + options
+    return f"\n@dataclass(kw_only=True, frozen=True)\nclass {entry['class']}({base}):\n{body}"
 
 
 def main(core: str, output: Path) -> None:

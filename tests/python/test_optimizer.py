@@ -2,6 +2,7 @@ import ctypes
 import dataclasses
 import gc
 import pickle
+import re
 import runpy
 import threading
 import weakref
@@ -226,3 +227,37 @@ def test_the_jax_example_learns():
             str(Path(__file__).parents[2] / "docs/examples/jax_convnet.py"), run_name="__main__"
         )
     assert end.value.code == 0
+
+
+def test_state_in_memory_is_the_file(tmp_path):
+    weights, gradient = gaussian(9, 5), gaussian(9, 5)
+    opt = single(spanstep.AdamW(), weights, gradient)
+    opt.step()
+    options = {"weights": True, "metadata": {"epoch": "3"}}
+    opt.save(tmp_path / "run", **options)
+    stored = opt.save_bytes(**options)
+    assert stored == (tmp_path / "run").read_bytes()
+    again = np.zeros_like(weights)
+    twin = single(spanstep.AdamW(), again, gradient)
+    with pytest.raises(ValueError, match="cut short"):
+        twin.load_bytes(stored[:-1])
+    assert twin.load_bytes(memoryview(stored), weights=True)["metadata"] == {"epoch": "3"}
+    opt.step(), twin.step()
+    assert np.array_equal(weights, again)
+
+
+def test_statistics_description_and_repr():
+    opt, weights = spanstep.Optimizer(), np.full((8, 2, 4), 2.0)
+    opt.add(opt.add_group(spanstep.Sgd(lr=0.5)), "w", weights, weights / 2, fan_out=[1, 2])
+    with pytest.raises(ValueError, match="collect_stats"):
+        opt.stats("w")
+    opt.step(collect_stats=True)
+    assert opt.stats("w") == spanstep.ParamStats(grad_norm=8, update_rms=0.5, update_ratio=0.25)
+    assert opt.describe()["params"][0]["seen_as"] == [8, 8]
+    assert "group 0: sgd, lr 0.5, parameters 1, weights 64" in repr(opt)
+
+
+def test_help_says_what_each_option_means():
+    for kind in RULES + [getattr(spanstep.recipes, name) for name in spanstep.recipes.__all__]:
+        for field in dataclasses.fields(kind):
+            assert re.search(rf"^{field.name}: .*\n    \S", kind.__doc__, re.M), (kind, field.name)

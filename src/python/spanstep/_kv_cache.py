@@ -1,29 +1,55 @@
 """One attention layer's quantized keys and values."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import _core
-from ._buffers import Array, Floats, Object, Path, readable, writable
+from ._buffers import Array, Floats, Object, Path, raw, readable, writable
+from ._keywords import KvOptions
 from ._options import encoded
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class KvCache(Object):
-    """The other options are those of docs/kv-cache.md, such as key_bits and window_tokens."""
+    """One attention layer's quantized keys and values. docs/kv-cache.md says more of the options.
 
-    def __init__(self, *, kv_heads: int, head_dim: int, **options: Any) -> None:
+    key_bits, value_bits: 1 to 8, by default 4.
+    value_dim: The width of the values, if it is not head_dim.
+    page_tokens: How many tokens are quantized together.
+    sink_tokens: How many of the first are never quantized.
+    draft_tokens: How many of the last can be taken back without loss.
+    open_dtype: The type of the tokens that are not quantized.
+    window_tokens: A query sees only so many tokens, and the sinks. 0 is no window.
+    soft_cap: Scores become c tanh(score / c). 0 is no cap.
+    threads, isa: As for `Optimizer`.
+    """
+
+    def __init__(self, *, kv_heads: int, head_dim: int, **options: "Unpack[KvOptions]") -> None:
         sides = {"kv_heads": kv_heads, "head_dim": head_dim}
-        super().__init__("kv", *_core.kv_create(encoded(sides | options)))
+        self._options = {**sides, **options}
+        super().__init__("kv", *_core.kv_create(encoded(self._options)))
         self._sides: tuple[int, int, int] = kv_heads, head_dim, options.get("value_dim") or head_dim
 
     def fork(self) -> "KvCache":
         """A cache that shares the closed pages, and may run on another thread."""
         twin = KvCache.__new__(KvCache)
         Object.__init__(twin, "kv", *self._call("fork"))
-        twin._sides = self._sides
+        twin._sides, twin._options = self._sides, self._options
         return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            stored = bytes(self._call("saved_bytes")[0])
+            self._call("save_memory", *raw(stored))
+        return {"options": self._options, "stored": stored}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        KvCache.__init__(self, **state["options"])
+        self._call("load_memory", *raw(state["stored"]))
 
     def append(self, keys: Array, values: Array) -> None:
         """Both are [kv_heads, tokens, dim]."""

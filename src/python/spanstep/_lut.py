@@ -1,22 +1,28 @@
 """The lookup-table quantizer."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 
 from . import _core
-from ._buffers import Array, Floats, Object, readable, writable
+from ._buffers import Array, Floats, Object, raw, readable, writable
+from ._keywords import LutOptions
 from ._options import encoded
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class PackedPage:
     """One quantized [tokens, dim] page. `stored` is its bytes, from which it can be made again."""
 
     def __init__(self, stored: bytes) -> None:
-        data = np.frombuffer(stored, np.uint8)
-        self._adopt(*_core.page_create(readable(data, "stored"), data.size))
+        self._adopt(*_core.page_create(*raw(stored)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedPage, (self.stored,)
 
     def _adopt(self, handle: object) -> None:
         self._handle = handle
@@ -27,11 +33,24 @@ class PackedPage:
 class Lut(Object):
     """Quantizes [tokens, dim] or [pages, tokens, dim] with fitted tables.
 
-    The options are those of docs/quantizer.md, such as bits, group_size and fit.
+    bits: Of a code, 1 to 8. By default 4.
+    group_size: How many columns share a codebook.
+    segment_count: How many runs of tokens get codebooks of their own.
+    fit, refine_steps: How levels are found, and in how many steps of Lloyd's algorithm.
+    preconditioner, precondition_strength: "tanh" fits on values squashed that strongly.
+    codebook_dtype: The type of the levels in a packed page.
+    threads, isa: As for `Optimizer`.
     """
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: "Unpack[LutOptions]") -> None:
         super().__init__("lut", *_core.lut_create(encoded(options)))
+        self._options = options
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"options": self._options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Lut.__init__(self, **state["options"])
 
     def quantize(self, values: Array) -> tuple[npt.NDArray[np.uint8], Floats]:
         """The codes and the codebooks, both flat."""

@@ -1,11 +1,19 @@
 """Options, and their JSON form."""
 
+from __future__ import annotations
+
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from . import _core
+from ._keywords import ScheduleOptions
+from ._meanings import docstring
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Rule:
@@ -36,13 +44,16 @@ def classes_of(base: type, module: str) -> dict[str, type]:
             frozen=True,
             kw_only=True,
         )
-        lines = "".join(f"\n    {name}: {kind} = {default!r}" for name, kind, default in fields)
-        made.__doc__ = (
-            f"The options of {entry['name']}; docs/optimizers.md has the formulas.\n{lines}"
-        )
+        made.__doc__ = docstring(entry)
         made.__module__ = module
         classes[entry["class"]] = made
     return classes
+
+
+def group_options(rule: Rule) -> dict[str, Any]:
+    if not isinstance(rule, Rule):
+        raise TypeError(f"a group needs a rule such as spanstep.AdamW(), not {rule!r}")
+    return {"rule": rule.name, **vars(rule)}
 
 
 def encoded(options: Mapping[str, Any]) -> bytes:
@@ -51,18 +62,37 @@ def encoded(options: Mapping[str, Any]) -> bytes:
             raise TypeError(f"an option cannot be {value!r}")
         return value.tolist()
 
-    return json.dumps(dict(options), default=plain).encode()
+    members = []
+    for name, value in options.items():
+        if name == "max_grad_norm" and value == math.inf:
+            value = None
+        try:
+            members.append(json.dumps({name: value}, default=plain, allow_nan=False)[1:-1])
+        except ValueError:
+            raise ValueError(f"{name} is {value}, but must be finite") from None
+    return f"{{{', '.join(members)}}}".encode()
 
 
-def schedule(kind: str, **options: Any) -> Callable[[int], float]:
-    """From the number of steps taken to `lr_scale`. The kinds are cosine, linear, wsd and constant.
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """What `schedule` returns. `settings` is its JSON."""
 
-    The options are warmup_steps, total_steps, final_scale and decay_steps.
+    settings: bytes
+
+    def __call__(self, step: int) -> float:
+        return float(_core.schedule(self.settings, step)[0])
+
+
+def schedule(
+    kind: Literal["cosine", "linear", "wsd", "constant"], **options: Unpack[ScheduleOptions]
+) -> Schedule:
+    """A function from the number of steps taken to `lr_scale`.
+
+    warmup_steps: The scale rises to 1 over so many steps.
+    total_steps: It reaches `final_scale` here. A constant schedule has neither.
+    final_scale: By default 0.
+    decay_steps: For wsd, which stays at 1 until so many steps before the end.
     """
-    settings = encoded({"schedule": kind, **options})
-
-    def scale(step: int) -> float:
-        return float(_core.schedule(settings, step)[0])
-
+    scale = Schedule(encoded({"schedule": kind, **options}))
     scale(0)
     return scale
