@@ -42,6 +42,9 @@ function(spanstep_internal_target target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src
                              ${PROJECT_SOURCE_DIR}/include)
   target_compile_definitions(${target} PRIVATE ${SPANSTEP_KERNEL_FAMILY} _FILE_OFFSET_BITS=64)
+  if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=")
+    target_compile_definitions(${target} PRIVATE SPANSTEP_SANITIZED) # Turns assertions on.
+  endif()
   target_compile_options(${target} PRIVATE ${SPANSTEP_PLAIN_CPU}
                          "SHELL:-fno-fast-math -fno-math-errno -ffp-contract=off -fexceptions")
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-psabi>)
@@ -92,9 +95,6 @@ function(spanstep_add_kernels target)
                                ${SPANSTEP_HIGHWAY_DIR})
     target_compile_definitions(${objects} PRIVATE SPANSTEP_ISA=${isa} NDEBUG
                                Eigen=spanstep_eigen_${isa} hwy=spanstep_hwy_${isa})
-    if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=")
-      target_compile_definitions(${objects} PRIVATE SPANSTEP_SANITIZED)
-    endif()
     # GCC 12 warns about the undefined lanes within its own AVX-512 intrinsics.
     target_compile_options(${objects} PRIVATE ${SPANSTEP_${isa}_FLAGS} ${foreign} -O2 -fno-lto
                            -fno-strict-aliasing
