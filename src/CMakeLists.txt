@@ -17,6 +17,8 @@ endforeach()
 # A C program that uses one half of the library must not link the other.
 set_source_files_properties(c_api/kv.cpp c_api/lut.cpp PROPERTIES UNITY_GROUP c_api_quantizer)
 set_source_files_properties(c_api/boundary.cpp PROPERTIES UNITY_GROUP c_api_boundary)
+# It must see only the declaration of what each rule instantiates.
+set_source_files_properties(rules/list.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(spanstep ${sources})
 set_target_properties(spanstep PROPERTIES UNITY_BUILD ${SPANSTEP_UNITY} UNITY_BUILD_MODE GROUP)

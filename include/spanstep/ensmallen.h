@@ -134,7 +134,8 @@ void add_parts(const std::vector<mlpack::Layer<Matrix>*>& layers, const std::str
       count = size;
     }
     if (count > 0) {
-      const Role role = out > 1 && count > out ? Role::by_shape : Role::partner;
+      const bool is_matrix = internal::takes_matrix_rule({.rows = out, .columns = count / out});
+      const Role role = is_matrix ? Role::by_shape : Role::partner;
       parts.push_back(convolution != nullptr
                           ? Part{name + "weight", {out, count / out}, {}, role}
                           : Part{name + "weight", {count / out, out}, {{1}}, role});

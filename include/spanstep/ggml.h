@@ -133,8 +133,10 @@ inline void add(Optimizer& optimizer, RecipeGroups groups, ggml_cgraph* graph,
     const std::int64_t rows = weights.shape[axes.fan_out[0]];
     const std::int64_t columns =
         is_factor ? node->ne[0] : ggml_nelements(node) / std::max<std::int64_t>(rows, 1);
-    const bool is_hidden = weights.rank >= least_rank && rows > 1 && columns > 1 && !is_table &&
-                           !(to_partner && to_partner(node));
+    const Role role = is_table || ggml_nelements(node) == 0 ? Role::partner : Role::by_shape;
+    const bool is_hidden =
+        internal::takes_matrix_rule({role, weights.rank, least_rank, rows, columns}) &&
+        !(to_partner && to_partner(node));
     optimizer.add_array(is_hidden ? groups.matrix : groups.partner, node->name, weights, axes);
     // A gradient may be a view, whose memory is another tensor's.
     for (ggml_tensor* kept = ggml_graph_get_grad(graph, node); kept != nullptr;

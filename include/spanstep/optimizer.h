@@ -130,6 +130,21 @@ enum class Role { by_shape, partner };
 namespace internal {
 class Registry;
 enum class NoOptions {};
+
+/// What a caller knows of a parameter. A side that it leaves out is no obstacle.
+struct Candidate {
+  Role role = Role::by_shape;
+  int rank = 2;
+  int least_rank = 2;  ///< Below this, a host's tensor has lost an axis of its matrix.
+  std::optional<std::int64_t> rows = {};
+  std::optional<std::int64_t> columns = {};
+};
+
+/// The one choice between a matrix rule and its partner, for the library and its adapters.
+constexpr bool takes_matrix_rule(const Candidate& param) {
+  return param.role == Role::by_shape && param.rank >= param.least_rank && param.rows != 1 &&
+         param.columns != 1;
+}
 }  // namespace internal
 
 /// Not for use from two threads at once; separate optimizers are independent. Memory behind the

@@ -5,7 +5,9 @@
 #include <memory>
 #include <span>
 
+#include "base/assertion.h"
 #include "base/fail.h"
+#include "base/poison.h"
 
 namespace spanstep::internal {
 
@@ -57,7 +59,8 @@ class Buffer {
 };
 
 /// Hands out consecutive arrays, each on its own cache line. Without memory it only counts, so one
-/// function can give both a size and a layout.
+/// function can give both a size and a layout. Under AddressSanitizer a gap follows each array, and
+/// touching it is an error for as long as the arena exists.
 class Arena {
  public:
   Arena() = default;
@@ -67,7 +70,10 @@ class Arena {
   template <class T>
   T* take(std::int64_t count) {
     std::byte* array = start_ == nullptr ? nullptr : start_ + used_;
+    SPANSTEP_ASSERT(count >= 0);
     used_ += round_up(count * static_cast<std::int64_t>(sizeof(T)), kCacheLine);
+    if (start_ != nullptr) gaps_.add(start_ + used_);
+    used_ += Gaps::kBytes;
     return reinterpret_cast<T*>(array);
   }
 
@@ -77,6 +83,7 @@ class Arena {
  private:
   std::byte* start_ = nullptr;
   std::int64_t used_ = 0;
+  [[no_unique_address]] Gaps gaps_;
 };
 
 }  // namespace spanstep::internal

@@ -16,8 +16,12 @@ void Loader::read(std::size_t param, const StateSpec& spec, const StoredTensor& 
 }
 
 void Loader::fill(const LoadPlan::Match& match) const {
+  ParamState& state = catalog_.params[match.param].state;
+  if (!match.is_blank) state.wake();
+  state.set_steps(match.step);
+  catalog_.execution->param_changed(match.param);
   if (with_weights_) read(match.param, kWeights, *match.stored->weights);
-  if (catalog_.param(match.param).is_blank) return;
+  if (state.is_blank()) return;
   for_each_tensor(catalog_, match.param, [&](std::size_t, const StateSpec& spec, const View& view) {
     const auto stored = match.stored->tensors.find(spec.name);
     if (stored != match.stored->tensors.end()) return read(match.param, spec, stored->second);

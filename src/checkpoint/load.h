@@ -8,7 +8,7 @@ namespace spanstep::internal::checkpoint {
 class Loader {
  public:
   /// Reads and verifies all of the source, and matches it with the optimizer.
-  Loader(const Catalog& catalog, const Source& source, const LoadOptions& options)
+  Loader(Catalog& catalog, const Source& source, const LoadOptions& options)
       : catalog_(catalog),
         source_(source),
         stream_(catalog),
@@ -26,7 +26,7 @@ class Loader {
  private:
   void read(std::size_t param, const StateSpec& spec, const StoredTensor& stored) const;
 
-  const Catalog& catalog_;
+  Catalog& catalog_;
   const Source& source_;
   StateStream stream_;
   bool with_weights_;

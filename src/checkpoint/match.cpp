@@ -37,7 +37,7 @@ class Matcher {
       : catalog_(catalog), contents_(contents), options_(options), source_(source) {}
 
   LoadPlan run() {
-    plan_.options = catalog_.options();
+    plan_.options = catalog_.options;
     match_params();
     for (const auto& [key, value] : contents_.header.metadata) {
       if (!key.starts_with(kKeyPrefix)) plan_.report.metadata[key] = value;
@@ -62,7 +62,7 @@ class Matcher {
   }
 
   /// Why a stored tensor cannot be this one; empty if it can.
-  [[nodiscard]] std::string objection(const ParamInfo& param, const StateSpec& spec,
+  [[nodiscard]] std::string objection(const Parameter& param, const StateSpec& spec,
                                       const View& view, const StoredTensor& stored) const {
     const safetensors::Entry& entry = *stored.entry;
     const std::string_view label = spec.name.empty() ? "weights" : spec.name;
@@ -100,8 +100,8 @@ class Matcher {
 
   /// The same for a parameter's whole state.
   [[nodiscard]] std::string objection(std::size_t id, const StoredParam& stored) const {
-    const ParamInfo param = catalog_.param(id);
-    const Rule& rule = catalog_.group(param.group).rule;
+    const Parameter& param = catalog_.params[id];
+    const Rule& rule = catalog_.groups[param.group].rule;
     if (stored.group && !same_kind(contents_.groups[*stored.group], rule)) {
       return text("was saved under ", name_of(contents_.groups[*stored.group]),
                   ", but its rule is ", name_of(rule));
@@ -109,7 +109,7 @@ class Matcher {
     for (const auto& [label, tensor] : stored.tensors) {
       // Weights of another precision do without the master copy.
       if (label != kStep && label != StateLayout::kMasterName &&
-          find_tensor(param.state, label) == nullptr) {
+          find_tensor(param.state.tensors(), label) == nullptr) {
         return text("has the tensor ", Json{std::string(label)}.shown(), ", which its ",
                     name_of(rule), " state does not");
       }
@@ -136,20 +136,20 @@ class Matcher {
                                 : text("lacks the step count, which ", name_of(rule), " needs");
   }
 
-  [[nodiscard]] std::optional<std::int64_t> assumed_steps(const ParamInfo& param) const {
-    const Rule& rule = catalog_.group(param.group).rule;
+  [[nodiscard]] std::optional<std::int64_t> assumed_steps(const Parameter& param) const {
+    const Rule& rule = catalog_.groups[param.group].rule;
     return definition_of(rule).needs(rule).assumed_steps;
   }
 
   [[nodiscard]] bool has_no_state(std::size_t id) const {
-    return std::ranges::all_of(catalog_.param(id).state.tensors(), [](const StateTensor& tensor) {
-      return tensor.name == StateLayout::kMasterName;
-    });
+    return std::ranges::all_of(
+        catalog_.params[id].state.tensors().tensors(),
+        [](const StateTensor& tensor) { return tensor.name == StateLayout::kMasterName; });
   }
 
   void match_params() {
-    for (std::size_t id = 0; id < catalog_.param_count(); ++id) {
-      const ParamInfo param = catalog_.param(id);
+    for (std::size_t id = 0; id < catalog_.params.size(); ++id) {
+      const Parameter& param = catalog_.params[id];
       const auto entry = contents_.params.find(param.name);
       if (entry == contents_.params.end()) {
         // Other writers list no such parameter.
@@ -175,7 +175,7 @@ class Matcher {
   void match_groups() {
     std::map<std::size_t, const LoadPlan::Match*> first_members;
     for (const LoadPlan::Match& match : plan_.matches) {
-      const ParamInfo param = catalog_.param(match.param);
+      const Parameter& param = catalog_.params[match.param];
       const auto saved = [&](const LoadPlan::Match& member) {
         return rule_json(contents_.groups[*member.stored->group], {});
       };
@@ -183,19 +183,19 @@ class Matcher {
       const LoadPlan::Match& first = *entry->second;
       if (is_first) {
         Precision ignored;
-        Rule rule = read_rule(catalog_.group(param.group).rule, {"group", saved(match)}, ignored);
+        Rule rule = read_rule(catalog_.groups[param.group].rule, {"group", saved(match)}, ignored);
         try {
           catalog_.check_rule(param.group, rule);
         } catch (const Error& error) {
           fail_mismatch("the options of \"", param.name,
                         "\" do not suit its group (keep_options leaves them out): ", error.what());
         }
-        report_changes(GroupId(param.group), rule_json(catalog_.group(param.group).rule, {}),
+        report_changes(GroupId(param.group), rule_json(catalog_.groups[param.group].rule, {}),
                        rule_json(rule, {}));
         plan_.rules.emplace(param.group, std::move(rule));
       } else if (first.stored->group != match.stored->group &&
                  saved(first).dump() != saved(match).dump()) {
-        fail_mismatch('"', catalog_.param(first.param).name, "\" and \"", param.name,
+        fail_mismatch('"', catalog_.params[first.param].name, "\" and \"", param.name,
                       "\" share a group, but were saved with different options; keep_options "
                       "leaves those out");
       }

@@ -7,17 +7,19 @@
 namespace spanstep::internal::checkpoint {
 
 Saver::Saver(const Catalog& catalog, const SaveOptions& options) : stream_(catalog) {
-  for (std::size_t id = 0; id < catalog.param_count(); ++id) {
-    const ParamInfo param = catalog.param(id);
+  for (std::size_t id = 0; id < catalog.params.size(); ++id) {
+    const Parameter& param = catalog.params[id];
     const auto add_tensor = [&](const std::string& name, const StateSpec& spec, DType dtype) {
       add(name,
           {std::string(kStoredTypes[static_cast<int>(dtype)]), stored_axes(param, spec).shape()},
           {id, spec, dtype});
     };
     for_each_tensor(catalog, id, [&](std::size_t, const StateSpec& spec, const View& view) {
-      if (!param.is_blank) add_tensor(param.name + '.' + std::string(spec.name), spec, view.dtype);
+      if (!param.state.is_blank())
+        add_tensor(param.name + '.' + std::string(spec.name), spec, view.dtype);
     });
-    add(param.name + '.' + std::string(kStep), {"I64", {}}, {.spec = {kStep}, .step = param.step});
+    add(param.name + '.' + std::string(kStep), {"I64", {}},
+        {.spec = {kStep}, .step = param.state.steps()});
     if (!options.weights) continue;
     param.check_bound();
     add_tensor(param.name, kWeights, param.binding.weights.dtype);
@@ -38,12 +40,12 @@ void Saver::add(const std::string& name, const safetensors::Entry& entry, const 
 
 void Saver::add_metadata(const Catalog& catalog, const SaveOptions& options) {
   Json::Array groups;
-  for (std::size_t id = 0; id < catalog.group_count(); ++id) {
-    groups.push_back(rule_json(catalog.group(id).rule, catalog.group(id).precision));
+  for (std::size_t id = 0; id < catalog.groups.size(); ++id) {
+    groups.push_back(rule_json(catalog.groups[id].rule, catalog.groups[id].precision));
   }
   Json::Object params;
-  for (std::size_t id = 0; id < catalog.param_count(); ++id) {
-    params[catalog.param(id).name] = {static_cast<std::int64_t>(catalog.param(id).group)};
+  for (std::size_t id = 0; id < catalog.params.size(); ++id) {
+    params[catalog.params[id].name] = {static_cast<std::int64_t>(catalog.params[id].group)};
   }
   Json::Array keys;
   for (const auto& [key, value] : options.metadata) {
@@ -60,7 +62,7 @@ void Saver::add_metadata(const Catalog& catalog, const SaveOptions& options) {
       {{kVersionKey, text(kVersion)},
        {kGroupsKey, Json{std::move(groups)}.dump()},
        {kParamsKey, Json{std::move(params)}.dump()},
-       {kOptionsKey, to_json(stored_fields(bindable(catalog.options()))).dump()},
+       {kOptionsKey, to_json(stored_fields(bindable(catalog.options))).dump()},
        {kContentsKey,
         Json{Json::Object{{"weights", {options.weights}}, {"metadata", {keys}}}}.dump()},
        {kChecksumKey, "00000000"}});

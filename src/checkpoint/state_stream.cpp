@@ -2,7 +2,7 @@
 
 namespace spanstep::internal::checkpoint {
 
-Folding stored_axes(const ParamInfo& param, const StateSpec& spec) {
+Folding stored_axes(const Parameter& param, const StateSpec& spec) {
   if (spec.name.empty()) return param.folding;
   if (param.folding.is_declared()) {
     switch (spec.axes) {
@@ -19,17 +19,18 @@ Folding stored_axes(const ParamInfo& param, const StateSpec& spec) {
         break;
     }
   }
-  return Folding(param.state[spec.name]);
+  return Folding(param.state.tensors()[spec.name]);
 }
 
 std::optional<StateStream::Part> StateStream::part_of(std::size_t param, const StateSpec& spec,
                                                       std::size_t number) const {
   if (spec.name.empty()) {
-    return number == 0 ? std::optional(Part{catalog_.param(param).binding.weights}) : std::nullopt;
+    return number == 0 ? std::optional(Part{catalog_.params[param].binding.weights}) : std::nullopt;
   }
-  const std::optional<StatePart> part = catalog_.state_part(param, number);
-  if (!part) return {};
-  return Part{part->state[spec.name], part->first, part->owner, part->is_here};
+  const std::span<const StatePart> parts = catalog_.params[param].state.parts();
+  if (number >= parts.size()) return {};
+  const StatePart& part = parts[number];
+  return Part{part.tensors[spec.name], part.shard.first, part.shard.rank, part.is_here};
 }
 
 void StateStream::copy_permuted(const Part& part, const Folding& folding, std::int64_t begin,
@@ -57,7 +58,7 @@ void StateStream::copy_permuted(const Part& part, const Folding& folding, std::i
     kernels::Lines from = {grid.address(at), grid.dtype, 0, grid.strides[inner.into] * inner.step};
     kernels::Lines to = {&buffer()[(index - begin + skipped) * size_of(stored)], stored};
     if (direction == Direction::to_view) std::swap(from, to);
-    kernels::memory_kernels(catalog_.isa())
+    kernels::memory_kernels(catalog_.isa)
         .copy(
             from, to, 1,
             std::min(length - skipped, divide_up(sides[inner.into] - at[inner.into], inner.step)));

@@ -11,7 +11,7 @@ namespace spanstep::internal::checkpoint {
 inline constexpr StateSpec kWeights = {};
 
 /// The axes in which a tensor is stored: those that the host declared, where it has them.
-Folding stored_axes(const ParamInfo& param, const StateSpec& spec);
+Folding stored_axes(const Parameter& param, const StateSpec& spec);
 
 /// On a sharded optimizer all ranks make the same calls, and each part passes through all of them.
 class StateStream {
@@ -27,7 +27,7 @@ class StateStream {
   template <class Visit>
   void move(std::size_t param, const StateSpec& spec, DType stored, Direction direction,
             Visit visit) const {
-    const Folding axes = stored_axes(catalog_.param(param), spec);
+    const Folding axes = stored_axes(catalog_.params[param], spec);
     if (axes.is_in_order()) return move_folded(param, spec, stored, direction, visit);
     std::int64_t count = 1;
     for (const Folding::Axis& axis : axes.axes()) count *= axis.side;
@@ -39,7 +39,8 @@ class StateStream {
       for (std::size_t number = 0; const std::optional<Part> part = part_of(param, spec, number);
            ++number) {
         if (part->is_here) copy_permuted(*part, axes, first, end, stored, direction);
-        if (direction == Direction::from_view && part->owner) catalog_.share(bytes, *part->owner);
+        if (direction == Direction::from_view && part->owner)
+          catalog_.execution->share(bytes, *part->owner);
       }
       if (direction == Direction::from_view) visit(first * size_of(stored), bytes);
     }
@@ -49,7 +50,7 @@ class StateStream {
   template <class Visit>
   void move_folded(std::size_t param, const StateSpec& spec, DType stored, Direction direction,
                    Visit visit) const {
-    const kernels::MemoryKernels& memory = kernels::memory_kernels(catalog_.isa());
+    const kernels::MemoryKernels& memory = kernels::memory_kernels(catalog_.isa);
     std::int64_t offset = 0;
     for (std::size_t number = 0; const std::optional<Part> part = part_of(param, spec, number);
          ++number) {
@@ -66,7 +67,7 @@ class StateStream {
         if (direction == Direction::to_view) visit(offset, bytes);
         if (part->is_here) copy_dense(memory, view, first, end, bytes.data(), stored, direction);
         if (direction == Direction::from_view) {
-          if (part->owner) catalog_.share(bytes, *part->owner);
+          if (part->owner) catalog_.execution->share(bytes, *part->owner);
           visit(offset, bytes);
         }
         offset += std::ssize(bytes);

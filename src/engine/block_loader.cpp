@@ -1,5 +1,7 @@
 #include "engine/block_loader.h"
 
+#include "engine/true_weights.h"
+
 namespace spanstep::internal {
 namespace {
 
@@ -69,6 +71,8 @@ kernels::Block& BlockLoader::open(const BoundParam& param, const Extents& at,
       block.target = block.weights;
     }
   }
+  SPANSTEP_ASSERT(next <= task_scratch());
+  if (param.starting.any() && moves_weights(touch)) start_from_weights(param, at, block, isa());
   return block;
 }
 

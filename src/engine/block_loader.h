@@ -39,6 +39,9 @@ struct WorkerScratch {
 /// Which of the caller's operands a kernel touches. `inputs` reads both, and writes neither.
 enum class Touch { gradient, weights, inputs, all };
 
+/// A step has one such pass over each element.
+inline bool moves_weights(Touch touch) { return touch == Touch::weights || touch == Touch::all; }
+
 class BlockLoader {
  public:
   /// For a gradient of any type, and the weights and an output.
@@ -64,8 +67,7 @@ class BlockLoader {
     for (Extents at = box.first; at[0] < box.first[0] + box.size[0]; ++at[0]) {
       kernels::Block& block = open(param, at, at, box.size, touch);
       body(block, at[0]);
-      const bool writes = touch == Touch::weights || touch == Touch::all;
-      if (writes && param.target.strides[2] != 1) close(param, at, block);
+      if (moves_weights(touch) && param.target.strides[2] != 1) close(param, at, block);
     }
   }
 

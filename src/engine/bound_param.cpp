@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "engine/state_layout.h"
-
 namespace spanstep::internal {
 
 BoundParam::BoundParam(const Rule& options, const Precision& precision, const Binding& binding,
@@ -34,6 +32,7 @@ BoundParam::BoundParam(const Rule& options, const Precision& precision, const Bi
         if (spec.axes == StateSpec::Axes::slots) slot_pitch = extent[0] * view.strides[0];
         if (k < state.size()) {
           state[k] = grid;
+          from_weights[k] = spec.start == StateSpec::Start::weights;
           state_count = static_cast<int>(k) + 1;
         } else if (k == StateLayout::kAverage) {
           average = grid;

@@ -1,13 +1,17 @@
 // One parameter, worked out for a step: its operands in the order of the walk, and its tasks.
 #pragma once
 
-#include "engine/definition.h"
+#include <bitset>
+
 #include "engine/state_check.h"
+#include "engine/state_layout.h"
 #include "spanstep/shard.h"
 
 namespace spanstep::internal {
 
 struct BoundParam {
+  using Tensors = std::bitset<StateLayout::kAverage + 1>;  ///< By the indices of `StateLayout`.
+
   BoundParam() = default;
   /// With no gradient it is idle. With a shard, the binding and the state are that shard's. The
   /// rule must outlive it.
@@ -19,8 +23,12 @@ struct BoundParam {
   /// Takes over what outlasts a binding.
   void continue_from(const BoundParam& other) {
     id = other.id;
-    step = other.step;
     identity = other.identity;
+  }
+
+  /// Adds to `starting` the rule's tensors that the step under way has to start.
+  void find_starts() {
+    if (step == 1) starting |= from_weights;
   }
 
   /// Confines the step to some rows, for each of which `values` has one.
@@ -49,11 +57,13 @@ struct BoundParam {
   bool needs_norm = false;
   bool rounds_randomly = false;
   DType moment_type = DType::f32;
+  Tensors from_weights;  ///< Those of the rule that start as the weights.
 
   // Set anew in each step.
   bool is_shared = false;   ///< Its tasks run one after another, each on all threads.
   double squared_norm = 0;  ///< Of the unscaled gradient, if that was measured.
   void* carry = nullptr;    ///< `RuleScratch::carry`, and before that the guard's partial sums.
+  Tensors starting;         ///< These take the true weights, just before the step moves them.
 
   Grid gradient;
   Grid weights;

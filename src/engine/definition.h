@@ -18,7 +18,7 @@ struct BoundParam;
 struct Json;
 struct StepContext;
 
-/// One of a rule's state tensors. All zeros is its value before the first step.
+/// One of a rule's state tensors. Its memory is all zeros until a step starts it.
 struct StateSpec {
   enum class Axes {
     weights,    ///< The shape of the weights.
@@ -35,6 +35,7 @@ struct StateSpec {
     f32,
     f64,
   };
+  enum class Start { zeros, weights };
 
   [[nodiscard]] bool is_per_weight() const { return axes == Axes::weights || axes == Axes::slots; }
 
@@ -45,6 +46,7 @@ struct StateSpec {
   bool is_square = false;  ///< A loaded value must not be negative.
   /// An earlier tensor of the same shape, beside whose values this one's cannot be zero.
   std::string_view square_of = {};
+  Start start = Start::zeros;
 };
 
 /// A kernel finds each tensor under its index here.
@@ -112,18 +114,20 @@ struct StepNumber {
   double lr_scale = 1;
 };
 
-/// Has no data: each call gets the options, as the alternative of `Rule` that this defines. Only
-/// the checks may throw or allocate. Most rules derive from `ElementRule` or `RowRule`.
+/// A constant: each call gets the options, as the alternative of `Rule` that this defines. Only the
+/// checks may throw or allocate. Rules derive from it through `TypedRule`.
 class RuleDefinition {
  public:
+  constexpr explicit RuleDefinition(const RuleNeeds& own_needs = {}) : needs_(own_needs) {}
+
   /// As JSON and checkpoints spell it.
   [[nodiscard]] virtual const char* name(const Rule& options) const = 0;
   [[nodiscard]] virtual Fields fields(Rule& options) const = 0;
   /// Throws for options that are each in range, but do not go together.
-  virtual void check(const Rule& /*options*/) const {}
+  virtual void check(const Rule& options) const = 0;
   /// Throws unless the options suit a parameter with these sides.
-  virtual void check_sides(const Rule& /*options*/, const Extents& /*whole*/,
-                           const Subject& /*weights*/) const {}
+  virtual void check_sides(const Rule& options, const Extents& whole,
+                           const Subject& weights) const = 0;
 
   [[nodiscard]] virtual StateSpecs state(const Rule& options, int rank) const = 0;
   /// Keeps the names of the state alive, if they are not literals.
@@ -136,7 +140,7 @@ class RuleDefinition {
     return {};
   }
 
-  [[nodiscard]] virtual RuleNeeds needs(const Rule& /*options*/) const { return {}; }
+  [[nodiscard]] virtual RuleNeeds needs(const Rule& /*options*/) const { return needs_; }
   /// For `Whole::part_of_matrix`: the least run of whole rows that can step alone.
   [[nodiscard]] virtual std::int64_t unit_rows(const Rule& /*options*/,
                                                const Extents& /*whole*/) const {
@@ -166,7 +170,13 @@ class RuleDefinition {
 
  protected:
   ~RuleDefinition() = default;
+
+ private:
+  RuleNeeds needs_;
 };
+
+template <class Options>
+const RuleDefinition& definition_for();
 
 /// These two are in rules/list.cpp.
 const RuleDefinition& definition_of(const Rule& rule);

@@ -1,18 +1,19 @@
 #pragma once
 
 #include "engine/block_loader.h"
+#include "engine/typed_rule.h"
 
 namespace spanstep::internal {
 
 /// A rule with one stage, which treats all elements alike.
 class ElementRule : public RuleDefinition {
  public:
-  [[nodiscard]] virtual kernels::BlockKernel* kernel(Isa isa) const = 0;
+  using KernelOf = kernels::BlockKernel* (*)(Isa);
 
-  /// Its kernel goes through `walk_elements`, unless it says otherwise.
-  [[nodiscard]] RuleNeeds needs(const Rule& /*options*/) const override {
-    return {.takes_doubles = true};
-  }
+  /// The default suits a kernel that goes through `walk_elements`.
+  constexpr explicit ElementRule(KernelOf kernel,
+                                 const RuleNeeds& own_needs = {.takes_doubles = true})
+      : RuleDefinition(own_needs), kernel_(kernel) {}
 
   [[nodiscard]] Tasks divide(const BoundParam& param) const override {
     const Tiling boxes = Tiling::of_volume(param.joined_extent());
@@ -22,7 +23,7 @@ class ElementRule : public RuleDefinition {
 
   void run(int /*stage*/, const BoundParam& param, std::int64_t task,
            BlockLoader& loader) const final {
-    kernels::BlockKernel* update = kernel(loader.isa());
+    kernels::BlockKernel* update = kernel_(loader.isa());
     const Box box = param.tasks.boxes.box(task);
     if (param.listed_rows != nullptr) return loader.for_each_listed_row(param, box, update);
     loader.for_each_block(param, box, Touch::all,
@@ -31,6 +32,9 @@ class ElementRule : public RuleDefinition {
 
  protected:
   ~ElementRule() = default;
+
+ private:
+  KernelOf kernel_;
 };
 
 }  // namespace spanstep::internal

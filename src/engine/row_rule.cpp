@@ -66,7 +66,7 @@ void RowRule::run(int stage, const BoundParam& param, std::int64_t task,
       const std::int64_t part = pass == RowPass::measure ? task % parts : 0;
       rows.sums = static_cast<RowSums*>(param.carry) + row * parts + part;
     }
-    kernel(loader.isa())(block, rows);
+    kernel_(loader.isa())(block, rows);
   };
   loader.for_each_block(param, {param.oriented(box.first), param.oriented(box.size)},
                         pass == RowPass::measure ? Touch::gradient : Touch::all, update);

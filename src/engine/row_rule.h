@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/block_loader.h"
+#include "engine/typed_rule.h"
 #include "simd/rows.h"
 
 namespace spanstep::internal {
@@ -9,11 +10,12 @@ namespace spanstep::internal {
 /// measured in parts that threads can share, and moved in a second stage.
 class RowRule : public RuleDefinition {
  public:
-  [[nodiscard]] virtual kernels::RowKernel* kernel(Isa isa) const = 0;
+  using KernelOf = kernels::RowKernel* (*)(Isa);
 
-  [[nodiscard]] RuleNeeds needs(const Rule& /*options*/) const override {
-    return {RuleNeeds::Whole::part_of_matrix};
-  }
+  constexpr explicit RowRule(KernelOf kernel,
+                             const RuleNeeds& own_needs = {RuleNeeds::Whole::part_of_matrix})
+      : RuleDefinition(own_needs), kernel_(kernel) {}
+
   [[nodiscard]] RuleScratch scratch(const Rule& options, const Sides& sides) const final;
   [[nodiscard]] Tasks divide(const BoundParam& param) const final;
   void begin(int stage, const BoundParam& param, const StepContext& context) const final;
@@ -21,6 +23,9 @@ class RowRule : public RuleDefinition {
 
  protected:
   ~RowRule() = default;
+
+ private:
+  KernelOf kernel_;
 };
 
 }  // namespace spanstep::internal

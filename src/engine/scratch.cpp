@@ -23,13 +23,19 @@ std::size_t ScratchNeeds::bytes(int workers) const {
   return counter.bytes();
 }
 
-Scratch ScratchNeeds::carve(std::span<std::byte> memory, int workers) const {
+void ScratchNeeds::check(std::span<std::byte> memory, int workers) const {
   if (memory.data() == nullptr || memory.size() < bytes(workers)) {
     fail("scratch: it has ", memory.data() == nullptr ? 0 : memory.size(), " bytes, but ",
          bytes(workers), " are needed");
   }
+}
+
+Scratch ScratchNeeds::carve(std::span<std::byte> memory, int workers) const {
+  check(memory, workers);
   Arena arena(memory.data());
-  return carve(arena, workers);
+  Scratch scratch = carve(arena, workers);
+  scratch.arena = std::move(arena);
+  return scratch;
 }
 
 Scratch ScratchNeeds::carve(Arena& arena, int workers) const {

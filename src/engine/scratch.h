@@ -6,6 +6,7 @@
 namespace spanstep::internal {
 
 struct Scratch {
+  Arena arena;  ///< That the parts came from, whose gaps last as long as it does.
   std::int64_t* starts = nullptr;  ///< Where each parameter begins in a phase, and one more.
   std::byte* carries = nullptr;    ///< For the guard's partial sums, and then for the rules.
   kernels::ChangeSums* changes = nullptr;
@@ -18,7 +19,8 @@ class ScratchNeeds {
   void add(const Rule& rule, const ConstView& weights, const Shard* shard = nullptr);
 
   [[nodiscard]] std::size_t bytes(int workers) const;
-  /// Throws if `memory` is too small.
+  /// These two throw if `memory` is too small.
+  void check(std::span<std::byte> memory, int workers) const;
   [[nodiscard]] Scratch carve(std::span<std::byte> memory, int workers) const;
 
  private:

@@ -12,7 +12,8 @@ StateLayout::StateLayout(const Rule& rule, const ConstView& weights, const Preci
   if (group_options(rule).average_decay) {
     specs[kAverage] = {
         .name = kAverageName,
-        .storage = weights.dtype == DType::f64 ? StateSpec::Storage::f64 : StateSpec::Storage::f32};
+        .storage = weights.dtype == DType::f64 ? StateSpec::Storage::f64 : StateSpec::Storage::f32,
+        .start = StateSpec::Start::weights};
   }
 }
 

@@ -42,6 +42,7 @@ std::int64_t take_step(const StepContext& context, std::span<BoundParam> params,
     if (param.is_idle()) continue;
     ++count;
     ++param.step;
+    if (has_work(part, param, 0)) param.find_starts();
     param.carry = carry;
     carry += round_up(param.scratch.carry, kCacheLine);
     stages = std::max(stages, param.tasks.stages);

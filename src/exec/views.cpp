@@ -121,6 +121,13 @@ double read_double(const void* address, DType dtype) {
   __builtin_unreachable();
 }
 
+double rounded(double value, DType dtype) {
+  if (dtype == DType::f64) return value;
+  const auto single = static_cast<float>(value);
+  if (dtype == DType::f32) return single;
+  return dtype == DType::bf16 ? to_float(to_bf16(single)) : to_float(to_f16(single));
+}
+
 }  // namespace spanstep::internal
 
 namespace spanstep {

@@ -58,4 +58,7 @@ inline float read_element(const void* address, DType dtype) {
   return static_cast<float>(read_double(address, dtype));
 }
 
+/// The nearest value that the type holds, as a copy rounds: by way of float32.
+double rounded(double value, DType dtype);
+
 }  // namespace spanstep::internal

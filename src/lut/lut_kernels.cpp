@@ -48,6 +48,7 @@ void prefix_sums(const float* sorted, std::int64_t count, double* sums) {
 
 void refine(const float* sorted, std::int64_t count, float* levels, int level_count,
             std::int64_t steps, float tolerance, double* sums) {
+  SPANSTEP_ASSERT(level_count > 0 && level_count <= kMaxLevels);
   if (steps > 0) prefix_sums(sorted, count, sums);
   float limits[kMaxLevels];
   std::uint32_t ends[kMaxLevels];
@@ -70,6 +71,7 @@ void refine(const float* sorted, std::int64_t count, float* levels, int level_co
 /// the first rounds look them up in registers.
 void encode(const float* values, std::int64_t count, const float* levels, int level_count,
             std::uint8_t* codes) {
+  SPANSTEP_ASSERT(level_count <= kMaxLevels && (level_count & (level_count - 1)) == 0);
   float tree[kMaxLevels + 2 * kLanes] = {};
   for (int width = 1; width < level_count; width *= 2) {
     const int cell = level_count / width;

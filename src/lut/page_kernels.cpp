@@ -211,6 +211,7 @@ template <int kCount, class Value>
 }
 
 void pack(const std::uint8_t* codes, std::int64_t count, int bits, std::uint32_t* words) {
+  SPANSTEP_ASSERT(bits >= 1 && bits <= 8);
   std::uint64_t pending = 0;
   int held = 0;
   for (std::int64_t i = 0; i < count; ++i) {
@@ -254,6 +255,7 @@ void mix(const Coded& coded, const Factors& weights, std::int64_t count, float* 
 
 void score(const Coded& coded, const Factors& queries, std::int64_t count, float* out,
            std::int64_t out_stride) {
+  SPANSTEP_ASSERT(queries.column_stride == 1);
   for_each_window(coded, [&](const auto& w) SPANSTEP_LAMBDA {
     const std::int64_t whole = w.columns - w.columns % kLanes;
     for (std::int64_t n = 0; n < count; ++n) {

@@ -8,27 +8,28 @@ namespace spanstep {
 using namespace internal;
 
 std::string Optimizer::describe() const {
-  const Catalog& catalog = *registry_;
+  const Catalog& catalog = registry_->catalog;
   Json::Array groups;
-  for (std::size_t id = 0; id < catalog.group_count(); ++id) {
-    groups.push_back(rule_json(catalog.group(id).rule, catalog.group(id).precision));
+  for (std::size_t id = 0; id < catalog.groups.size(); ++id) {
+    groups.push_back(rule_json(catalog.groups[id].rule, catalog.groups[id].precision));
   }
   Json::Array params;
-  for (std::size_t id = 0; id < catalog.param_count(); ++id) {
-    const ParamInfo param = catalog.param(id);
+  for (std::size_t id = 0; id < catalog.params.size(); ++id) {
+    const Parameter& param = catalog.params[id];
     const View& weights = param.binding.weights;
     Json::Array shape;
     for (const std::int64_t side : param.folding.shape()) shape.push_back({side});
-    params.push_back({Json::Object{{"name", {param.name}},
-                                   {"group", {std::uint64_t{param.group}}},
-                                   {"shape", {shape}},
-                                   {"dtype", {std::string(name_of(weights.dtype))}},
-                                   {"steps", {param.step}},
-                                   {"state_bytes", {std::uint64_t{param.state.bytes()}}}}});
+    params.push_back(
+        {Json::Object{{"name", {param.name}},
+                      {"group", {std::uint64_t{param.group}}},
+                      {"shape", {shape}},
+                      {"dtype", {std::string(name_of(weights.dtype))}},
+                      {"steps", {param.state.steps()}},
+                      {"state_bytes", {std::uint64_t{param.state.tensors().bytes()}}}}});
   }
   Json::Object all = {{"version", {std::string(version())}},
-                      {"isa", {std::string(name_of(catalog.isa()))}},
-                      {"options", to_json(fields_of(bindable(catalog.options())))}};
+                      {"isa", {std::string(name_of(catalog.isa))}},
+                      {"options", to_json(fields_of(bindable(catalog.options)))}};
   all["groups"] = {std::move(groups)};
   all["params"] = {std::move(params)};
   return Json{std::move(all)}.dump();

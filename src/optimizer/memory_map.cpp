@@ -8,12 +8,12 @@ namespace spanstep::internal {
 
 void MemoryMap::add() {
   const std::size_t id = records_.size();
-  const ParamInfo param = catalog_.param(id);
+  const Parameter& param = catalog_.params[id];
   check_views(id, !weights_moved_);
 
   RangeIndex fresh;
   const RangeIndex::Handle weights = fresh.add(address_range(param.binding.weights), id, false);
-  for (const StateTensor& tensor : param.state.tensors()) {
+  for (const StateTensor& tensor : param.state.tensors().tensors()) {
     if (tensor.view.data != nullptr) fresh.add(address_range(tensor.view), id, true);
   }
   make_room(records_, id + 1);
@@ -25,7 +25,7 @@ void MemoryMap::add() {
 }
 
 void MemoryMap::move_weights(std::size_t param) {
-  index_.move(records_[param].weights, address_range(catalog_.param(param).binding.weights));
+  index_.move(records_[param].weights, address_range(catalog_.params[param].binding.weights));
   ++revision_;
   weights_moved_ = true;
   all_checked_ = false;
@@ -45,12 +45,12 @@ void MemoryMap::set_scratch(std::span<std::byte> scratch) {
 void MemoryMap::check_free(const ConstView& view, std::string_view role, std::size_t param,
                            bool against_weights) const {
   if (view.data == nullptr || view.size() == 0) return;
-  const Subject subject = {role, catalog_.param(param).name};
+  const Subject subject = {role, catalog_.params[param].name};
   if (overlaps(view, scratch_)) fail(subject, ": it shares memory with the scratch");
   index_.for_each_meeting(address_range(view), [&](const RangeIndex::Entry& entry) {
     if (entry.param == param) return;
-    const ParamInfo other = catalog_.param(entry.param);
-    if (entry.is_state) return check_apart(view, other.state, subject, other.name);
+    const Parameter& other = catalog_.params[entry.param];
+    if (entry.is_state) return check_apart(view, other.state.tensors(), subject, other.name);
     if (!against_weights || !overlaps(view, other.binding.weights)) return;
     if (role != "weights")
       fail(subject, ": it shares memory with the ", Subject{"weights", other.name});
@@ -60,12 +60,12 @@ void MemoryMap::check_free(const ConstView& view, std::string_view role, std::si
 }
 
 void MemoryMap::check_views(std::size_t param, bool against_weights) const {
-  const ParamInfo info = catalog_.param(param);
-  check_binding(info.binding, info.state, info.name);
+  const Parameter& info = catalog_.params[param];
+  check_binding(info.binding, info.state.tensors(), info.name);
   check_free(info.binding.weights, "weights", param, against_weights);
   check_free(info.binding.gradient, "gradient", param, against_weights);
   check_free(info.binding.output, "output", param, against_weights);
-  for (const auto& [label, view] : info.state.tensors())
+  for (const auto& [label, view] : info.state.tensors().tensors())
     check_free(view, label, param, against_weights);
 }
 
@@ -86,7 +86,7 @@ void MemoryMap::check_outputs(bool even_without_gradient) {
   if (outputs_checked_) return;
   using Entries = std::span<const RangeIndex::Entry>;
   const auto view_of = [&](std::size_t param, bool is_output) -> ConstView {
-    const Binding& binding = catalog_.param(param).binding;
+    const Binding& binding = catalog_.params[param].binding;
     if (!is_output) return binding.gradient;
     return binding.gradient.rank > 0 || even_without_gradient ? binding.output : View();
   };
@@ -107,9 +107,9 @@ void MemoryMap::check_outputs(bool even_without_gradient) {
         if (a.param == b->param ||
             !overlaps(view_of(a.param, outer_is_output), view_of(b->param, inner_is_output)))
           continue;
-        fail(Subject{outer_is_output ? "output" : "gradient", catalog_.param(a.param).name},
+        fail(Subject{outer_is_output ? "output" : "gradient", catalog_.params[a.param].name},
              ": it shares memory with the ",
-             Subject{inner_is_output ? "output" : "gradient", catalog_.param(b->param).name},
+             Subject{inner_is_output ? "output" : "gradient", catalog_.params[b->param].name},
              ", and both are in one step");
       }
     }

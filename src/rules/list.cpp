@@ -1,19 +1,15 @@
-#include "rules/list.h"
+// Every rule is an alternative of `Rule`, and defined in its own folder.
 
 #include "base/json.h"
 #include "base/variants.h"
+#include "engine/definition.h"
 #include "rules/custom/custom.h"
 
 namespace spanstep::internal {
 
 const RuleDefinition& definition_of(const Rule& rule) {
-  return std::visit(
-      []<class Options>(const Options& options) -> const RuleDefinition& {
-        // By its exact type, so that a rule that list.h lacks does not convert back to `Rule`.
-        const RuleDefinition& (*of_options)(const Options&) = definition_of;
-        return of_options(options);
-      },
-      rule);
+  return *std::visit([]<class Options>(const Options&) { return &definition_for<Options>(); },
+                     rule);
 }
 
 Rule rule_named(const Json* name, std::string_view owner) {

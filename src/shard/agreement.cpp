@@ -88,13 +88,13 @@ Sink describe_call(Sink sink, const Catalog& catalog, const Call& call) {
   sink.state("spanstep is ", version());
   sink.state("the call is ", call.name);
   describe_fields(sink, call.arguments);
-  describe_fields(sink, shared_fields(bindable(catalog.options())));
+  describe_fields(sink, shared_fields(bindable(catalog.options)));
   return sink;
 }
 
 template <class Sink>
 Sink describe_group(Sink sink, const Catalog& catalog, std::size_t id) {
-  const GroupInfo group = catalog.group(id);
+  const Group& group = catalog.groups[id];
   sink.state("group ", id, " is ", name_of(group.rule));
   describe_fields(sink,
                   fields_of(bindable(group.rule)).append_all(fields_of(bindable(group.precision))),
@@ -104,15 +104,15 @@ Sink describe_group(Sink sink, const Catalog& catalog, std::size_t id) {
 
 template <class Sink>
 Sink describe_param(Sink sink, const Catalog& catalog, std::size_t id) {
-  const ParamInfo param = catalog.param(id);
+  const Parameter& param = catalog.params[id];
   sink.state("parameter ", id, " is \"", param.name, "\", ", param.binding.weights, " in group ",
-             param.group, ", after step ", param.step);
-  if (param.is_blank) sink.state("parameter ", id, " has no state yet");
+             param.group, ", after step ", param.state.steps());
+  if (param.state.is_blank()) sink.state("parameter ", id, " has no state yet");
   for (const Folding::Axis& axis : param.folding.axes()) {
     sink.state("parameter ", id, " has an axis of ", axis.side, " that is folded into axis ",
                axis.into, " with the step ", axis.step);
   }
-  for (const StateTensor& tensor : param.state.tensors())
+  for (const StateTensor& tensor : param.state.tensors().tensors())
     sink.state("parameter ", id, " has ", tensor.name);
   if (param.binding.output.rank > 0)
     sink.state("parameter ", id, " has an output, ", param.binding.output);
@@ -121,10 +121,10 @@ Sink describe_param(Sink sink, const Catalog& catalog, std::size_t id) {
 
 std::string transcript_of(const Catalog& catalog, const Call& call) {
   Transcript all = describe_call(Transcript(), catalog, call);
-  for (std::size_t id = 0; id < catalog.group_count(); ++id)
+  for (std::size_t id = 0; id < catalog.groups.size(); ++id)
     all = describe_group(std::move(all), catalog, id);
   all.state("there are no more groups");
-  for (std::size_t id = 0; id < catalog.param_count(); ++id)
+  for (std::size_t id = 0; id < catalog.params.size(); ++id)
     all = describe_param(std::move(all), catalog, id);
   all.state("there are no more parameters");
   return all.value;
@@ -138,11 +138,11 @@ const char* statement_at(const std::string& transcript, std::size_t at) {
 }  // namespace
 
 void Agreement::catch_up() {
-  while (groups_.size() < catalog_.group_count()) {
+  while (groups_.size() < catalog_.groups.size()) {
     groups_.push_back(0);
     group_changed(groups_.size() - 1);
   }
-  while (params_.size() < catalog_.param_count()) {
+  while (params_.size() < catalog_.params.size()) {
     params_.push_back(0);
     param_changed(params_.size() - 1);
   }

@@ -6,12 +6,6 @@
 
 namespace spanstep::internal {
 
-/// A collective function of the optimizer, and those of its arguments that all ranks share.
-struct Call {
-  std::string_view name;
-  Fields arguments = {};
-};
-
 /// Compares the ranks' optimizers by a hash, which is the sum of one for each group and parameter,
 /// so that a call costs time only for those that have changed.
 class Agreement {

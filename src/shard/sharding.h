@@ -1,92 +1,69 @@
-// What a sharded optimizer has beside its catalog. There the parameters are whole, and their state
-// is only described; here are the shards, and the state of this rank's.
+// An optimizer's calls on several ranks. Its catalog has the parameters whole, and each one's state
+// divided; here is what the ranks exchange.
 #pragma once
 
-#include <map>
 #include <memory>
-#include <utility>
 
-#include "engine/gradients.h"
 #include "shard/agreement.h"
 #include "shard/transfer.h"
 
 namespace spanstep::internal {
 
-class Sharding {
+class Sharding final : public Execution {
  public:
-  Sharding(const Catalog& catalog, std::unique_ptr<Transport> transport);
+  Sharding(Catalog& catalog, std::unique_ptr<Transport> transport);
 
-  [[nodiscard]] Collective& collective() { return collective_; }
-  [[nodiscard]] Agreement& agreement() { return agreement_; }
+  [[nodiscard]] bool is_sharded() const override { return true; }
+  [[nodiscard]] int rank() const override { return collective_.rank(); }
+  [[nodiscard]] std::vector<Shard> shards() const override;
+  void check_rule(std::size_t param, const Rule& rule) const override;
+  void group_changed(std::size_t group) override { agreement_.group_changed(group); }
+  void param_changed(std::size_t param) override { agreement_.param_changed(param); }
 
-  /// Starts a collective call, or throws on all ranks: runs the rank's own checks, and compares the
-  /// ranks.
-  template <class Checks>
-  void agree(const Call& call, Checks checks) {
-    collective_.run([&] {
-      checks();
-      agreement_.catch_up();
-      transfer_.reserve(parts_.size(), longest_stream_, catalog_.options().bucket_bytes);
-    });
-    agreement_.check(collective_, call);
+  void agree(const Call& call, const Action& checks) override;
+  /// Gives new parameters their owners and their state.
+  void place_new_params(const NextRules& next) override;
+
+  void run(const Action& body) override { collective_.run(std::ref(body)); }
+  /// Rank 0 passes each part on, so all judge the same bytes, and need no common file system.
+  void read(const Source* source, const std::function<void(const Source&)>& body) override;
+  void sync() override { collective_.sync(); }
+  void share(std::span<std::byte> bytes, int owner) override;
+  void cancel(std::string_view reason) noexcept override { collective_.cancel(reason); }
+
+  /// This rank's shards, bound to the mean of all ranks' gradients.
+  std::span<BoundParam> work_for(const StepContext& context, std::span<BoundParam> chosen) override;
+  [[nodiscard]] bool steps(const BoundParam& param) const override {
+    return stepping_[param.id] != 0;
   }
+  void combine(GuardResult& guard) override { add_up(std::span(&guard, 1)); }
+  void combine(std::span<StatSums> sums) override { add_up(sums); }
+  void publish(const StepContext& context) override;
 
-  /// Rules that groups are about to take.
-  using NextRules = std::map<std::size_t, Rule>;
-
-  /// Gives new parameters their owners and their state, or throws on all ranks.
-  void place_new_params(const NextRules& next = {});
-
-  /// With those that new parameters would get now.
-  [[nodiscard]] std::vector<Shard> shards() const;
-
-  /// Throws if the rule needs whole what has been cut of this parameter.
-  void check_rule(std::size_t param, const Rule& rule) const;
-
-  /// `candidates` are one parameter or all; those step that have a gradient on any rank. Returns
-  /// this rank's shards among them, bound to the averaged gradients.
-  std::span<BoundParam> average_gradients(const StepContext& context,
-                                          std::span<const BoundParam> candidates);
-  /// For one of the last candidates.
-  [[nodiscard]] bool steps(std::size_t param) const { return stepping_[param] != 0; }
-
-  /// Turns each of this rank's values into the sum, by `add`, of all ranks'.
+ private:
   template <class Value>
-  void combine(std::span<Value> values) {
+  void add_up(std::span<Value> values) {
     collective_.gather(
         values.size(), [&](std::size_t i) { return std::exchange(values[i], {}); },
         [&](int, std::size_t i, const Value& theirs) { values[i].add(theirs); });
   }
 
-  /// Ends the step: all ranks get the results.
-  void publish(const StepContext& context);
-
-  [[nodiscard]] std::optional<StatePart> state_part(std::size_t param, std::size_t number) const;
-  void zero_state(std::size_t param) const;
-
- private:
-  struct Placed {
-    Shard shard;
-    State state;
-    Buffer memory = {};
-  };
-
-  [[nodiscard]] std::span<const Placed> parts_of(std::size_t param) const;
-  [[nodiscard]] std::vector<Shard> placed_shards() const;
+  [[nodiscard]] std::span<const Shard> shards_of(std::size_t param) const;
+  [[nodiscard]] const Rule& next_rule(const Parameter& param, const NextRules& next) const;
   [[nodiscard]] std::vector<Shard> new_shards(const NextRules& next) const;
 
-  const Catalog& catalog_;
+  Catalog& catalog_;
   std::unique_ptr<Transport> transport_;
   Collective collective_;
   Agreement agreement_;
   ShardTransfer transfer_;
-  std::vector<Placed> parts_;  ///< By parameter, and within one by rank.
-  std::vector<const Placed*> by_rank_;
+  std::vector<Shard> placed_;  ///< By parameter, and within one in the order of its state's parts.
+  std::vector<const Shard*> by_rank_;
   std::int64_t longest_stream_ = 0;
 
   // Of the step under way.
   std::vector<std::uint8_t> stepping_;  ///< For each parameter that has been placed.
-  std::vector<const Placed*> active_;   ///< By rank.
+  std::vector<const Shard*> active_;    ///< By rank.
   Buffer averages_;
   std::vector<BoundParam> own_;
 };

@@ -215,6 +215,7 @@ class Cursor {
 template <class Body>
 SPANSTEP_INLINE void walk(Types types, const Line& line, std::int64_t first, std::int64_t end,
                           Body body) {
+  SPANSTEP_ASSERT(types != Types::doubles && first >= 0 && first <= end);
   const std::int64_t whole = end - (end - first) % kLanes;
   const auto phases_at = [&](std::int64_t index) SPANSTEP_LAMBDA {
     return hn::Mul(hn::Add(hn::Iota(kU, 0), word(static_cast<std::uint32_t>(index))),

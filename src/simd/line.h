@@ -16,6 +16,11 @@ enum class Types {
 };
 
 SPANSTEP_INLINE Types types_of(const Block& block) {
+  SPANSTEP_ASSERT(block.scalars != nullptr && block.lines > 0 && block.length > 0);
+  SPANSTEP_ASSERT(block.master == nullptr ||
+                  (size_of(block.weights.dtype) == 2 && !block.writes_change));
+  SPANSTEP_ASSERT(block.moment_type != DType::f64 ||
+                  (block.weights.dtype == DType::f64 && block.gradient.dtype == DType::f64));
   if (block.moment_type == DType::f64) return Types::doubles;
   if (block.master != nullptr && block.weights.dtype == DType::bf16 &&
       block.gradient.dtype == DType::bf16 && block.moment_type == DType::f32 &&

@@ -100,6 +100,7 @@ SPANSTEP_INLINE Lines crosswise(const Lines& lines) {
 }
 
 void copy(const Lines& from, const Lines& to, std::int64_t lines, std::int64_t length) {
+  SPANSTEP_ASSERT(lines >= 0 && length >= 0);
   if (from.step == 1 && to.step != 1 && to.stride == 1) {
     transpose(from, to, lines, length);
   } else if (to.step == 1 && from.step != 1 && from.stride == 1) {
@@ -154,6 +155,7 @@ double sum_squares(const Lines& source, std::int64_t lines, std::int64_t length)
 }
 
 void mean_of_lines(const Lines& source, std::int64_t lines, std::int64_t length, float* mean) {
+  SPANSTEP_ASSERT(source.dtype == DType::f32 && source.step == 1 && length % 16 == 0);
   const Lines values = source;
   const auto* first = static_cast<const float*>(values.data);
   const V count = splat(static_cast<float>(lines));

@@ -136,6 +136,8 @@ void across_rows(const Block& block, const Rule rule, const Rows& rows) {
 
 template <class Rule>
 void walk_rows(const Block& block, const Rows& rows) {
+  SPANSTEP_ASSERT(!rows.across || block.length <= kMaxCrossRows);
+  SPANSTEP_ASSERT(rows.pass == RowPass::both ? block.work.data != nullptr : rows.sums != nullptr);
   const Rule rule = {block.scalars->own<typename Rule::Scalars>()};
   rows.across ? across_rows<Rule>(block, rule, rows) : along_rows<Rule>(block, rule, rows);
 }

@@ -26,6 +26,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "base/assertion.h"
 #include "spanstep/dtype.h"
 
 #if defined(SPANSTEP_LEAST_LANES)

@@ -4,17 +4,11 @@
 #include <cmath>
 
 #include "engine/phase.h"
+#include "engine/typed_rule.h"
 #include "rules/adafactor/carry.h"
-#include "rules/list.h"
 
 namespace spanstep::internal {
 namespace {
-
-enum class Stage { gradients, directions, step };
-
-Stage stage_of(const BoundParam& param, int stage) {
-  return Stage(stage + (param.sides.is_flat ? 1 : 0));
-}
 
 double beta_at(const Adafactor& rule, std::int64_t t) {
   return 1 - std::pow(static_cast<double>(t), rule.beta2_decay);
@@ -58,11 +52,22 @@ void update_factors(const BoundParam& param, const AdafactorCarry& carry, double
   }
 }
 
-class AdafactorDefinition final : public RuleDefinition {
-  const char* name(const Rule& /*options*/) const override { return "adafactor"; }
+}  // namespace
 
-  Fields fields(Rule& options) const override {
-    auto& rule = std::get<Adafactor>(options);
+template <>
+class Definition<Adafactor> final : public TypedRule<Adafactor, RuleDefinition> {
+  enum class Stage { gradients, directions, step };
+
+  static Stage stage_of(const BoundParam& param, int stage) {
+    return Stage(stage + (param.sides.is_flat ? 1 : 0));
+  }
+
+ public:
+  constexpr Definition()
+      : TypedRule("adafactor",
+                  RuleNeeds{.whole = RuleNeeds::Whole::parameter, .takes_doubles = true}) {}
+
+  Fields fields(Adafactor& rule) const override {
     return {{"lr", &rule.lr},
             {"beta2_decay", &rule.beta2_decay, between(-1e6, 0)},
             {"eps1", &rule.eps1},
@@ -71,15 +76,11 @@ class AdafactorDefinition final : public RuleDefinition {
             {"weight_decay", &rule.weight_decay}};
   }
 
-  StateSpecs state(const Rule& /*options*/, int rank) const override {
+  StateSpecs state(const Adafactor& /*rule*/, int rank) const override {
     if (rank == 1) return {StateSpec{.name = "variance", .is_square = true}};
     constexpr auto kPrecise = StateSpec::Storage::precise;
     return {StateSpec(), StateSpec{"row_var", StateSpec::Axes::rows, kPrecise, 1, true},
             StateSpec{"col_var", StateSpec::Axes::columns, kPrecise, 1, true}};
-  }
-
-  RuleNeeds needs(const Rule& /*options*/) const override {
-    return {.whole = RuleNeeds::Whole::parameter, .takes_doubles = true};
   }
 
   RuleScratch scratch(const Rule& /*options*/, const Sides& sides) const override {
@@ -99,7 +100,7 @@ class AdafactorDefinition final : public RuleDefinition {
   }
 
   void begin(int stage, const BoundParam& param, const StepContext& /*context*/) const override {
-    const auto& rule = std::get<Adafactor>(*param.rule);
+    const auto& rule = options_of(*param.rule);
     const AdafactorCarry carry = carry_of(param);
     // A subnormal square is flushed to zero, and the floor must then stand in for its root.
     const bool in_double = param.moment_type == DType::f64;
@@ -164,9 +165,8 @@ class AdafactorDefinition final : public RuleDefinition {
     }
   }
 
-  void set_scalars(const Rule& options, const StepNumber& step,
+  void set_scalars(const Adafactor& rule, const StepNumber& step,
                    kernels::StepScalars& scalars) const override {
-    const auto& rule = std::get<Adafactor>(options);
     const double lr = rule.lr * step.lr_scale;
     scalars.set(kernels::Descent::by(std::min(lr, 1 / std::sqrt(static_cast<double>(step.t))),
                                      lr * rule.weight_decay),
@@ -174,11 +174,6 @@ class AdafactorDefinition final : public RuleDefinition {
   }
 };
 
-}  // namespace
-
-const RuleDefinition& definition_of(const Adafactor& /*options*/) {
-  static constexpr AdafactorDefinition kDefinition;
-  return kDefinition;
-}
+template const RuleDefinition& definition_for<Adafactor>();
 
 }  // namespace spanstep::internal

@@ -31,6 +31,7 @@ SPANSTEP_INLINE Moments advance_moments(const At& at, V g, const AdamCmScalars& 
 void adam_cm_kernel(const Block& block) {
   const auto s = block.scalars->own<AdamCmScalars>();
   const SlotPlan plan = *static_cast<const SlotPlan*>(block.carry);
+  SPANSTEP_ASSERT(plan.written < plan.filled && plan.filled_before <= plan.filled);
   walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
     at.expect_more(2);
     const Moments next = advance_moments(at, at.gradient(), s);

@@ -5,6 +5,7 @@
 
 #include "engine/element_rule.h"
 #include "engine/phase.h"
+#include "exec/views.h"
 #include "rules/adam_cm/slot_plan.h"
 #include "rules/adamw/adamw.h"
 
@@ -14,9 +15,14 @@ inline constexpr Range kBufferCapacity = between(1, 4096);
 
 /// Adam with a buffer of past moments, which are kept by the norms of the gradients that they came
 /// with. The priorities are the last state tensor.
-template <class Options, bool kTakesDoubles>
-class BufferRule : public ElementRule {
+template <class Options>
+class BufferRule : public TypedRule<Options, ElementRule> {
  protected:
+  constexpr BufferRule(const char* rule_name, ElementRule::KernelOf kernel, Float64 arithmetic)
+      : TypedRule<Options, ElementRule>(rule_name, kernel,
+                                        RuleNeeds{.whole = RuleNeeds::Whole::parameter,
+                                                  .gradient_norm = true,
+                                                  .takes_doubles = arithmetic == Float64::taken}) {}
   ~BufferRule() = default;
 
   static Fields buffer_fields(Options& rule) {
@@ -24,23 +30,14 @@ class BufferRule : public ElementRule {
                                      {"decay_lambda", &rule.decay_lambda, kUnit}});
   }
 
-  static std::int64_t capacity(const Rule& options) {
-    return std::get<Options>(options).buffer_capacity;
-  }
-
-  static StateSpec priorities(const Rule& options) {
-    return {"buffer_priority", StateSpec::Axes::fixed, StateSpec::Storage::f32, capacity(options)};
+  static StateSpec priorities(const Options& rule) {
+    return {"buffer_priority", StateSpec::Axes::fixed, StateSpec::Storage::f32,
+            rule.buffer_capacity};
   }
 
  private:
-  RuleNeeds needs(const Rule& /*options*/) const final {
-    return {.whole = RuleNeeds::Whole::parameter,
-            .gradient_norm = true,
-            .takes_doubles = kTakesDoubles};
-  }
-
   double cost(const Rule& options, const Extents& /*whole*/) const final {
-    return 1 + static_cast<double>(capacity(options)) / 4;
+    return 1 + static_cast<double>(this->options_of(options).buffer_capacity) / 4;
   }
 
   RuleScratch scratch(const Rule& /*options*/, const Sides& /*sides*/) const final {
@@ -49,7 +46,7 @@ class BufferRule : public ElementRule {
 
   /// Finds the slot for this step's moments, if they get one, and ages the priorities.
   void begin(int /*stage*/, const BoundParam& param, const StepContext& context) const final {
-    const auto& rule = std::get<Options>(*param.rule);
+    const auto& rule = this->options_of(*param.rule);
     const std::span<float> kept(reinterpret_cast<float*>(param.state[param.state_count - 1].data),
                                 std::min(param.step, rule.buffer_capacity));
     const auto priority =

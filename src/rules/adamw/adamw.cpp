@@ -3,16 +3,15 @@
 #include <cmath>
 
 #include "engine/element_rule.h"
-#include "rules/list.h"
 
 namespace spanstep::internal {
-namespace {
 
-class AdamWDefinition final : public ElementRule {
-  const char* name(const Rule& /*options*/) const override { return "adamw"; }
+template <>
+class Definition<AdamW> final : public TypedRule<AdamW, ElementRule> {
+ public:
+  constexpr Definition() : TypedRule("adamw", kernels::adamw_kernel) {}
 
-  Fields fields(Rule& options) const override {
-    auto& rule = std::get<AdamW>(options);
+  Fields fields(AdamW& rule) const override {
     static constexpr std::array kEpsModes = {"corrected", "raw"};
     static constexpr std::array kDecayModes = {"lr", "step_size", "coupled"};
     return adam_fields(rule).append({{"eps_mode", Choice(&rule.eps_mode, kEpsModes)},
@@ -22,21 +21,18 @@ class AdamWDefinition final : public ElementRule {
                                      {"nesterov", &rule.nesterov}});
   }
 
-  void check(const Rule& options) const override {
-    const auto& rule = std::get<AdamW>(options);
+  void check(const AdamW& rule) const override {
     if (rule.nesterov && rule.beta1 == 0)
       fail("adamw: nesterov is true, so beta1 must be above 0, but is 0");
   }
 
-  StateSpecs state(const Rule& options, int /*rank*/) const override {
+  StateSpecs state(const AdamW& rule, int /*rank*/) const override {
     return {kFirstMoment, kSecondMoment,
-            StateSpec{.name = std::get<AdamW>(options).amsgrad ? "max_exp_avg_sq" : "",
-                      .is_square = true}};
+            StateSpec{.name = rule.amsgrad ? "max_exp_avg_sq" : "", .is_square = true}};
   }
 
-  void set_scalars(const Rule& options, const StepNumber& step,
+  void set_scalars(const AdamW& rule, const StepNumber& step,
                    kernels::StepScalars& scalars) const override {
-    const auto& rule = std::get<AdamW>(options);
     const AdamStep adam(rule, step);
     // The step size has this step's bias correction, and the moment needs the next one's.
     const double power =
@@ -46,16 +42,9 @@ class AdamWDefinition final : public ElementRule {
     scalars.set(adam.descent,
                 kernels::AdamWScalars{adam.scalars, ahead, rule.nesterov, rule.amsgrad});
   }
-
-  kernels::BlockKernel* kernel(Isa isa) const override { return kernels::adamw_kernel(isa); }
 };
 
-}  // namespace
-
-const RuleDefinition& definition_of(const AdamW& /*options*/) {
-  static constexpr AdamWDefinition kDefinition;
-  return kDefinition;
-}
+template const RuleDefinition& definition_for<AdamW>();
 
 AdamStep::AdamStep(const AdamW& rule, const StepNumber& step) {
   const auto correction = [&](double beta) {

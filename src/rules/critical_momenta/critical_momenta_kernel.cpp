@@ -10,6 +10,7 @@ namespace spanstep::internal::kernels::SPANSTEP_ISA {
 void critical_momenta_kernel(const Block& block) {
   const auto s = block.scalars->own<AdamScalars>();
   const SlotPlan plan = *static_cast<const SlotPlan*>(block.carry);
+  SPANSTEP_ASSERT(plan.written < plan.filled && plan.filled_before <= plan.filled);
   const std::int64_t pitch = plan.pitch * size_of(block.moment_type);
   const Scalar share = 1 / static_cast<double>(most<std::int64_t>(plan.filled_before, 1));
   walk_elements(block, [&](const auto& at) SPANSTEP_LAMBDA {

@@ -6,13 +6,16 @@
 #include "engine/element_rule.h"
 #include "engine/state_layout.h"
 #include "rules/custom/custom_kernel.h"
-#include "rules/list.h"
 
 namespace spanstep::internal {
 namespace {
 
-const std::shared_ptr<const CustomParts>& parts_of(const Rule& options) {
-  return CustomParts::of(std::get<CustomRule>(options).kernel);
+const std::shared_ptr<const CustomParts>& parts_of(const CustomRule& rule) {
+  return CustomParts::of(rule.kernel);
+}
+
+const char* name_of_custom(const CustomRule& rule) {
+  return parts_of(rule) ? parts_of(rule)->name.c_str() : "custom";
 }
 
 void call_function(const kernels::CustomScalars& s, kernels::CustomArrays& arrays,
@@ -33,55 +36,51 @@ void check_word(std::string_view what, std::string_view word) {
   }
 }
 
-class CustomDefinition final : public ElementRule {
+}  // namespace
+
+template <>
+class Definition<CustomRule> final : public TypedRule<CustomRule, ElementRule> {
+ public:
+  constexpr Definition()
+      : TypedRule("custom", kernels::custom_kernel, RuleNeeds{.takes_doubles = false}) {}
+
   const char* name(const Rule& options) const override {
-    return parts_of(options) ? parts_of(options)->name.c_str() : "custom";
+    return name_of_custom(options_of(options));
   }
 
-  Fields fields(Rule& options) const override {
-    auto& rule = std::get<CustomRule>(options);
+  Fields fields(CustomRule& rule) const override {
     return {{"lr", &rule.lr}, {"weight_decay", &rule.weight_decay}};
   }
 
-  StateSpecs state(const Rule& options, int /*rank*/) const override {
+  StateSpecs state(const CustomRule& rule, int /*rank*/) const override {
     StateSpecs specs;
-    std::ranges::transform(parts_of(options)->state_names, specs.begin(),
+    std::ranges::transform(parts_of(rule)->state_names, specs.begin(),
                            [](const std::string& label) { return StateSpec{label}; });
     return specs;
   }
 
   std::shared_ptr<const void> name_owner(const Rule& options) const override {
-    return parts_of(options);
+    return parts_of(options_of(options));
   }
 
-  RuleNeeds needs(const Rule& /*options*/) const override { return {.takes_doubles = false}; }
-
-  void check(const Rule& options) const override {
-    if (!parts_of(options) || !parts_of(options)->function) {
-      fail(name(options),
+  void check(const CustomRule& rule) const override {
+    if (!parts_of(rule) || !parts_of(rule)->function) {
+      fail(name_of_custom(rule),
            ": the rule has no function; give it a CustomKernel, or in C a spanstep_custom_rule");
     }
   }
 
-  void set_scalars(const Rule& options, const StepNumber& step,
+  void set_scalars(const CustomRule& rule, const StepNumber& step,
                    kernels::StepScalars& scalars) const override {
-    const auto& rule = std::get<CustomRule>(options);
-    const CustomParts& parts = *parts_of(options);
+    const CustomParts& parts = *parts_of(rule);
     const double lr = rule.lr * step.lr_scale;
     scalars.set(kernels::Descent::by(lr, lr * rule.weight_decay),
                 kernels::CustomScalars{call_function, &parts,
                                        static_cast<int>(parts.state_names.size()), step.t, lr});
   }
-
-  kernels::BlockKernel* kernel(Isa isa) const override { return kernels::custom_kernel(isa); }
 };
 
-}  // namespace
-
-const RuleDefinition& definition_of(const CustomRule& /*options*/) {
-  static constexpr CustomDefinition kDefinition;
-  return kDefinition;
-}
+template const RuleDefinition& definition_for<CustomRule>();
 
 CustomRule custom_rule_named(const std::string& name) {
   check_word("its name", std::string_view(name).substr(kCustomPrefix.size()));

@@ -1,46 +1,35 @@
 #include "engine/element_rule.h"
 #include "rules/lion/lion_kernel.h"
-#include "rules/list.h"
 
 namespace spanstep::internal {
-namespace {
 
-class LionDefinition final : public ElementRule {
-  const char* name(const Rule& /*options*/) const override { return "lion"; }
+template <>
+class Definition<Lion> final : public TypedRule<Lion, ElementRule> {
+ public:
+  constexpr Definition()
+      : TypedRule("lion", kernels::lion_kernel,
+                  RuleNeeds{.takes_doubles = true, .assumed_steps = 1}) {}
 
-  Fields fields(Rule& options) const override {
-    auto& rule = std::get<Lion>(options);
+  Fields fields(Lion& rule) const override {
     return {{"lr", &rule.lr},
             {"beta1", &rule.beta1, kBelowOne},
             {"beta2", &rule.beta2, kBelowOne},
             {"weight_decay", &rule.weight_decay}};
   }
 
-  StateSpecs state(const Rule& /*options*/, int /*rank*/) const override {
+  StateSpecs state(const Lion& /*rule*/, int /*rank*/) const override {
     return {StateSpec{"exp_avg"}};
   }
 
-  RuleNeeds needs(const Rule& /*options*/) const override {
-    return {.takes_doubles = true, .assumed_steps = 1};
-  }
-
-  void set_scalars(const Rule& options, const StepNumber& step,
+  void set_scalars(const Lion& rule, const StepNumber& step,
                    kernels::StepScalars& scalars) const override {
-    const auto& rule = std::get<Lion>(options);
     const double lr = rule.lr * step.lr_scale;
     scalars.set(kernels::Descent::by(lr, lr * rule.weight_decay),
                 kernels::LionScalars{kernels::Average::with(rule.beta1),
                                      kernels::Average::with(rule.beta2)});
   }
-
-  kernels::BlockKernel* kernel(Isa isa) const override { return kernels::lion_kernel(isa); }
 };
 
-}  // namespace
-
-const RuleDefinition& definition_of(const Lion& /*options*/) {
-  static constexpr LionDefinition kDefinition;
-  return kDefinition;
-}
+template const RuleDefinition& definition_for<Lion>();
 
 }  // namespace spanstep::internal

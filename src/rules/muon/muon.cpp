@@ -1,7 +1,7 @@
 #include <cmath>
 
+#include "engine/typed_rule.h"
 #include "rules/arithmetic.h"
-#include "rules/list.h"
 #include "rules/muon/matrix_rule.h"
 #include "rules/muon/polynomials.h"
 
@@ -14,11 +14,14 @@ constexpr std::array<double (*)(double, double), 3> kScales = {
     [](double rows, double columns) { return 0.2 * std::sqrt(std::max(rows, columns)); },
     [](double rows, double columns) { return std::sqrt(rows / columns); }};
 
-class MuonDefinition final : public MatrixRule {
-  const char* name(const Rule& /*options*/) const override { return "muon"; }
+}  // namespace
 
-  Fields fields(Rule& options) const override {
-    auto& rule = std::get<Muon>(options);
+template <>
+class Definition<Muon> final : public TypedRule<Muon, MatrixRule> {
+ public:
+  constexpr Definition() : TypedRule("muon") {}
+
+  Fields fields(Muon& rule) const override {
     static constexpr std::array kScaleNames = {"original", "match_rms", "spectral"};
     static constexpr std::array kNormalizationNames = {"frobenius", "schatten4"};
     return {{"lr", &rule.lr},
@@ -37,9 +40,9 @@ class MuonDefinition final : public MatrixRule {
             {"normalization", Choice(&rule.normalization, kNormalizationNames)}};
   }
 
-  StateSpecs state(const Rule& options, int /*rank*/) const override {
+  StateSpecs state(const Muon& rule, int /*rank*/) const override {
     StateSpecs specs = {StateSpec{"momentum_buffer"}};
-    if (std::get<Muon>(options).row_norm_beta) {
+    if (rule.row_norm_beta) {
       specs[1] = {.name = "row_second_moment",
                   .axes = StateSpec::Axes::flat_rows,
                   .storage = StateSpec::Storage::precise,
@@ -48,17 +51,16 @@ class MuonDefinition final : public MatrixRule {
     return specs;
   }
 
-  void check(const Rule& options) const override { check_convergence(std::get<Muon>(options)); }
+  void check(const Muon& rule) const override { check_convergence(rule); }
 
-  void check_sides(const Rule& options, const Extents& whole,
-                   const Subject& weights) const override {
-    const std::int64_t splits = std::get<Muon>(options).head_splits;
+  void check_sides(const Muon& rule, const Extents& whole, const Subject& weights) const override {
+    const std::int64_t splits = rule.head_splits;
     if (whole[1] % splits != 0)
       fail(weights, ": head_splits is ", splits, ", but must divide the ", whole[1], " rows");
   }
 
   Orthogonalization method(const Rule& options) const override {
-    const auto& rule = std::get<Muon>(options);
+    const auto& rule = options_of(options);
     return {.head_splits = rule.head_splits,
             .iteration = {rule.ns_steps, polynomials_of(rule.coefficients), rule.arithmetic,
                           rule.normalization},
@@ -68,9 +70,8 @@ class MuonDefinition final : public MatrixRule {
             .row_norm_beta = rule.row_norm_beta};
   }
 
-  void set_scalars(const Rule& options, const StepNumber& step,
+  void set_scalars(const Muon& rule, const StepNumber& step,
                    kernels::StepScalars& scalars) const override {
-    const auto& rule = std::get<Muon>(options);
     const double lr = rule.lr * step.lr_scale;
     scalars.set(
         kernels::Descent::by(lr, lr * rule.weight_decay),
@@ -81,11 +82,6 @@ class MuonDefinition final : public MatrixRule {
   }
 };
 
-}  // namespace
-
-const RuleDefinition& definition_of(const Muon& /*options*/) {
-  static constexpr MuonDefinition kDefinition;
-  return kDefinition;
-}
+template const RuleDefinition& definition_for<Muon>();
 
 }  // namespace spanstep::internal

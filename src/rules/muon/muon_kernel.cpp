@@ -7,6 +7,7 @@ namespace {
 
 /// m <- ema(m, g), work = ema(m, g). Moves 12 bytes a value.
 double load_momentum(const Block& block) {
+  SPANSTEP_ASSERT(block.gradient.step == 1 && block.work.stride >= block.length);
   const auto s = block.scalars->own<MuonScalars>();
   Wide squares;
   walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
@@ -21,6 +22,7 @@ double load_momentum(const Block& block) {
 
 /// Moves 8 bytes a value.
 void apply_work(const Block& block, float scale) {
+  SPANSTEP_ASSERT(block.target.step == 1 && block.work.stride >= block.length);
   const auto s = block.scalars->own<MuonScalars>();
   walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
     const V scaled = hn::Mul(at.work(), splat(scale));

@@ -1,15 +1,16 @@
 #include "engine/element_rule.h"
-#include "rules/list.h"
 #include "rules/rmsprop/rmsprop_kernel.h"
 
 namespace spanstep::internal {
-namespace {
 
-class RmsPropDefinition final : public ElementRule {
-  const char* name(const Rule& /*options*/) const override { return "rmsprop"; }
+template <>
+class Definition<RmsProp> final : public TypedRule<RmsProp, ElementRule> {
+ public:
+  constexpr Definition()
+      : TypedRule("rmsprop", kernels::rmsprop_kernel,
+                  RuleNeeds{.takes_doubles = true, .assumed_steps = 1}) {}
 
-  Fields fields(Rule& options) const override {
-    auto& rule = std::get<RmsProp>(options);
+  Fields fields(RmsProp& rule) const override {
     return {{"lr", &rule.lr},
             {"alpha", &rule.alpha, kBelowOne},
             {"eps", &rule.eps},
@@ -18,20 +19,14 @@ class RmsPropDefinition final : public ElementRule {
             {"centered", &rule.centered}};
   }
 
-  StateSpecs state(const Rule& options, int /*rank*/) const override {
-    const auto& rule = std::get<RmsProp>(options);
+  StateSpecs state(const RmsProp& rule, int /*rank*/) const override {
     return {StateSpec{.name = "square_avg", .is_square = true},
             StateSpec{rule.centered ? "grad_avg" : ""},
             StateSpec{rule.momentum != 0 ? "momentum_buffer" : ""}};
   }
 
-  RuleNeeds needs(const Rule& /*options*/) const override {
-    return {.takes_doubles = true, .assumed_steps = 1};
-  }
-
-  void set_scalars(const Rule& options, const StepNumber& step,
+  void set_scalars(const RmsProp& rule, const StepNumber& step,
                    kernels::StepScalars& scalars) const override {
-    const auto& rule = std::get<RmsProp>(options);
     scalars.set(kernels::Descent::by(rule.lr * step.lr_scale, 0),
                 kernels::RmsPropScalars{.mean = kernels::Average::with(rule.alpha),
                                         .momentum = {rule.momentum, 1},
@@ -40,15 +35,8 @@ class RmsPropDefinition final : public ElementRule {
                                         .is_centered = rule.centered,
                                         .has_momentum = rule.momentum != 0});
   }
-
-  kernels::BlockKernel* kernel(Isa isa) const override { return kernels::rmsprop_kernel(isa); }
 };
 
-}  // namespace
-
-const RuleDefinition& definition_of(const RmsProp& /*options*/) {
-  static constexpr RmsPropDefinition kDefinition;
-  return kDefinition;
-}
+template const RuleDefinition& definition_for<RmsProp>();
 
 }  // namespace spanstep::internal

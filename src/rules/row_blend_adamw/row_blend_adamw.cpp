@@ -3,28 +3,26 @@
 
 #include "engine/row_rule.h"
 #include "rules/adamw/adamw.h"
-#include "rules/list.h"
 #include "rules/row_blend_adamw/row_blend_adamw_kernel.h"
 
 namespace spanstep::internal {
-namespace {
 
-class RowBlendAdamWDefinition final : public RowRule {
-  const char* name(const Rule& /*options*/) const override { return "row_blend_adamw"; }
+template <>
+class Definition<RowBlendAdamW> final : public TypedRule<RowBlendAdamW, RowRule> {
+ public:
+  constexpr Definition() : TypedRule("row_blend_adamw", kernels::row_blend_adamw_kernel) {}
 
-  Fields fields(Rule& options) const override {
-    auto& rule = std::get<RowBlendAdamW>(options);
+  Fields fields(RowBlendAdamW& rule) const override {
     return adam_fields(rule).append({{"row_blend", &rule.row_blend, kUnit},
                                      {"row_blend_warmup_steps", &rule.row_blend_warmup_steps}});
   }
 
-  StateSpecs state(const Rule& /*options*/, int /*rank*/) const override {
+  StateSpecs state(const RowBlendAdamW& /*rule*/, int /*rank*/) const override {
     return {kFirstMoment, kSecondMoment};
   }
 
-  void set_scalars(const Rule& options, const StepNumber& step,
+  void set_scalars(const RowBlendAdamW& rule, const StepNumber& step,
                    kernels::StepScalars& scalars) const override {
-    const auto& rule = std::get<RowBlendAdamW>(options);
     const auto t = static_cast<double>(step.t);
     const double eps = std::max(rule.eps * std::sqrt(1 - std::pow(rule.beta2, t)), 0x1p-126);
     // A double has 29 more bits of fraction, and an exponent that is biased by 896 more.
@@ -37,17 +35,8 @@ class RowBlendAdamWDefinition final : public RowRule {
                     static_cast<float>(rule.row_blend * step.warmed(rule.row_blend_warmup_steps)),
                     static_cast<std::int32_t>(bits)});
   }
-
-  kernels::RowKernel* kernel(Isa isa) const override {
-    return kernels::row_blend_adamw_kernel(isa);
-  }
 };
 
-}  // namespace
-
-const RuleDefinition& definition_of(const RowBlendAdamW& /*options*/) {
-  static constexpr RowBlendAdamWDefinition kDefinition;
-  return kDefinition;
-}
+template const RuleDefinition& definition_for<RowBlendAdamW>();
 
 }  // namespace spanstep::internal

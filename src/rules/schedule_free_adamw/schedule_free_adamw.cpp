@@ -2,17 +2,18 @@
 
 #include "engine/element_rule.h"
 #include "engine/phase.h"
-#include "rules/list.h"
 #include "rules/schedule_free_adamw/schedule_free_adamw_kernel.h"
 
 namespace spanstep::internal {
-namespace {
 
-class ScheduleFreeAdamWDefinition final : public ElementRule {
-  const char* name(const Rule& /*options*/) const override { return "schedule_free_adamw"; }
+template <>
+class Definition<ScheduleFreeAdamW> final : public TypedRule<ScheduleFreeAdamW, ElementRule> {
+ public:
+  constexpr Definition()
+      : TypedRule("schedule_free_adamw", kernels::schedule_free_adamw_kernel,
+                  RuleNeeds{.takes_doubles = true, .every_element = true}) {}
 
-  Fields fields(Rule& options) const override {
-    auto& rule = std::get<ScheduleFreeAdamW>(options);
+  Fields fields(ScheduleFreeAdamW& rule) const override {
     return {{"lr", &rule.lr},
             {"beta1", &rule.beta1, {0, 1, true, true}},
             {"beta2", &rule.beta2, kBelowOne},
@@ -21,21 +22,19 @@ class ScheduleFreeAdamWDefinition final : public ElementRule {
             {"warmup_steps", &rule.warmup_steps}};
   }
 
-  StateSpecs state(const Rule& /*options*/, int /*rank*/) const override {
+  StateSpecs state(const ScheduleFreeAdamW& /*rule*/, int /*rank*/) const override {
     const auto number = [](std::string_view label) {
       return StateSpec{label, StateSpec::Axes::fixed, StateSpec::Storage::f64, 1, true};
     };
     return {StateSpec{.name = "exp_avg_sq", .is_square = true},
-            StateSpec{.name = "z", .storage = StateSpec::Storage::precise}, number("lr_max"),
-            number("weight_sum")};
+            StateSpec{.name = "z",
+                      .storage = StateSpec::Storage::precise,
+                      .start = StateSpec::Start::weights},
+            number("lr_max"), number("weight_sum")};
   }
 
   std::optional<Evaluation> evaluation(const Rule& options) const override {
-    return Evaluation{"z", 1 - 1 / std::get<ScheduleFreeAdamW>(options).beta1};
-  }
-
-  RuleNeeds needs(const Rule& /*options*/) const override {
-    return {.takes_doubles = true, .every_element = true};
+    return Evaluation{"z", 1 - 1 / options_of(options).beta1};
   }
 
   RuleScratch scratch(const Rule& /*options*/, const Sides& /*sides*/) const override {
@@ -50,7 +49,7 @@ class ScheduleFreeAdamWDefinition final : public ElementRule {
   }
 
   void begin(int /*stage*/, const BoundParam& param, const StepContext& context) const override {
-    const auto& rule = std::get<ScheduleFreeAdamW>(*param.rule);
+    const auto& rule = options_of(*param.rule);
     double& top = *reinterpret_cast<double*>(param.state[2].data);
     double& sum = *reinterpret_cast<double*>(param.state[3].data);
     const double lr =
@@ -62,26 +61,15 @@ class ScheduleFreeAdamWDefinition final : public ElementRule {
                                                               -lr};
   }
 
-  void set_scalars(const Rule& options, const StepNumber& step,
+  void set_scalars(const ScheduleFreeAdamW& rule, const StepNumber& step,
                    kernels::StepScalars& scalars) const override {
-    const auto& rule = std::get<ScheduleFreeAdamW>(options);
     const double root = std::sqrt(1 - std::pow(rule.beta2, static_cast<double>(step.t)));
     scalars.set({}, kernels::ScheduleFreeScalars{.second = kernels::Average::with(rule.beta2),
                                                  .eps = kernels::Scalar::eps(rule.eps * root),
-                                                 .terms = {root, rule.weight_decay},
-                                                 .is_first = step.t == 1});
-  }
-
-  kernels::BlockKernel* kernel(Isa isa) const override {
-    return kernels::schedule_free_adamw_kernel(isa);
+                                                 .terms = {root, rule.weight_decay}});
   }
 };
 
-}  // namespace
-
-const RuleDefinition& definition_of(const ScheduleFreeAdamW& /*options*/) {
-  static constexpr ScheduleFreeAdamWDefinition kDefinition;
-  return kDefinition;
-}
+template const RuleDefinition& definition_for<ScheduleFreeAdamW>();
 
 }  // namespace spanstep::internal

@@ -15,7 +15,7 @@ void schedule_free_adamw_kernel(const Block& block) {
     prefetch(place + at.index * size_of(at.precise_type()) + kBytesAhead);
     const auto g = at.gradient();
     const auto y = at.weights();
-    const auto z = s.is_first ? y : at.read(place, at.precise_type());
+    const auto z = at.read(place, at.precise_type());
     const auto u =
         at.average(over_root(at, g, at.advance(0, hn::Mul(g, g), s.second), s.eps), y, s.terms);
     at.write(place, at.precise_type(), hn::MulAdd(u, at.splat(rates.of_z), z));

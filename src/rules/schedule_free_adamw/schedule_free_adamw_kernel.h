@@ -8,7 +8,6 @@ struct ScheduleFreeScalars {
   Average second;
   Scalar eps;
   Average terms;  ///< Of Adam's quotient and the weights, in the direction.
-  bool is_first;
 };
 
 /// The parameter's carry: these depend on all its earlier rates.

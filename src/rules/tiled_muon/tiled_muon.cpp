@@ -1,16 +1,16 @@
 #include <cmath>
 
-#include "rules/list.h"
+#include "engine/typed_rule.h"
 #include "rules/muon/matrix_rule.h"
 
 namespace spanstep::internal {
-namespace {
 
-class TiledMuonDefinition final : public MatrixRule {
-  const char* name(const Rule& /*options*/) const override { return "tiled_muon"; }
+template <>
+class Definition<TiledMuon> final : public TypedRule<TiledMuon, MatrixRule> {
+ public:
+  constexpr Definition() : TypedRule("tiled_muon") {}
 
-  Fields fields(Rule& options) const override {
-    auto& rule = std::get<TiledMuon>(options);
+  Fields fields(TiledMuon& rule) const override {
     return {{"lr", &rule.lr},
             {"momentum", &rule.momentum, kBelowOne},
             {"eps", &rule.eps},
@@ -19,22 +19,21 @@ class TiledMuonDefinition final : public MatrixRule {
             {"ns_steps", &rule.ns_steps, kIterationSteps}};
   }
 
-  StateSpecs state(const Rule& /*options*/, int /*rank*/) const override {
+  StateSpecs state(const TiledMuon& /*rule*/, int /*rank*/) const override {
     return {StateSpec{"momentum_buffer"}};
   }
 
   Orthogonalization method(const Rule& options) const override {
     static constexpr std::array<NsStep, 1> kCubic = {{{1.5, -0.5, 0}}};
-    const auto& rule = std::get<TiledMuon>(options);
+    const auto& rule = options_of(options);
     return {.tile_size = rule.tile_size,
             .iteration = {.steps = rule.ns_steps, .polynomials = kCubic, .may_stay_small = false},
             .norm_floor = rule.eps,
             .scale = [](double rows, double columns) { return std::sqrt(rows / columns); }};
   }
 
-  void set_scalars(const Rule& options, const StepNumber& step,
+  void set_scalars(const TiledMuon& rule, const StepNumber& step,
                    kernels::StepScalars& scalars) const override {
-    const auto& rule = std::get<TiledMuon>(options);
     const double lr = rule.lr * step.lr_scale;
     scalars.set(kernels::Descent::by(lr, lr * rule.weight_decay),
                 kernels::MuonScalars{.momentum = kernels::Average::with(rule.momentum),
@@ -42,11 +41,6 @@ class TiledMuonDefinition final : public MatrixRule {
   }
 };
 
-}  // namespace
-
-const RuleDefinition& definition_of(const TiledMuon& /*options*/) {
-  static constexpr TiledMuonDefinition kDefinition;
-  return kDefinition;
-}
+template const RuleDefinition& definition_for<TiledMuon>();
 
 }  // namespace spanstep::internal

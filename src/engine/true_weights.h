@@ -1,0 +1,19 @@
+// A parameter's true weights: the caller's, with the digits that a master copy adds to them.
+#pragma once
+
+#include "engine/bound_param.h"
+#include "exec/views.h"
+
+namespace spanstep::internal {
+
+/// A master that does not round to its weight is new, or the host has overwritten the weight.
+/// `Cursor::weights` is the same for vectors.
+inline double true_weight(double stored, DType dtype, float master) {
+  return rounded(master, dtype) == stored ? master : stored;
+}
+
+/// Gives a block of each tensor in `param.starting` the true weights. The block's corner is `at`.
+void start_from_weights(const BoundParam& param, const Extents& at, const kernels::Block& block,
+                        Isa isa);
+
+}  // namespace spanstep::internal
