@@ -128,6 +128,7 @@ def print_memory() -> None:
     print(f"Allocated bits a value, with {heads} KV heads\n")
     print("| `head_dim` | `open_dtype` | " + " | ".join(f"{n:,} tokens" for n in lengths) + " |")
     print("| --- " * (2 + len(lengths)) + "|")
+    dtype: Any
     for dim, dtype in (64, "f32"), (64, "f16"), (128, "f32"), (128, "f16"):
         queries, cells = torch.randn(4 * heads, dim), []
         cache = spanstep.KvCache(kv_heads=heads, head_dim=dim, open_dtype=dtype)

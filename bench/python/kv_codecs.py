@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import spanstep
 import torch
@@ -53,7 +54,7 @@ def through_cache(bits: int, observe: bool, layer: Layer) -> tuple[torch.Tensor,
     """Between two closings the cache's codes do not change, so one call serves those tokens."""
     heads, tokens, dim = layer.k.shape
     out, starts, sizes = torch.empty(layer.q.shape), [0, *layer.closings()], []
-    options = {"key_bits": bits, "value_bits": bits, "sink_tokens": layer.sinks}
+    options: dict[str, Any] = {"key_bits": bits, "value_bits": bits, "sink_tokens": layer.sinks}
     cache = spanstep.KvCache(kv_heads=heads, head_dim=dim, window_tokens=layer.window, **options)
     observed = 0
     for first, end in zip(starts, [*starts[1:], tokens], strict=True):

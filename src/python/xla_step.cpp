@@ -1,5 +1,6 @@
-// Each call builds an optimizer around XLA's buffers, and keeps nothing. So a compiled function can
-// be cached, or run on several threads at once, and has the bits of any other optimizer.
+// A call builds an optimizer around XLA's buffers, which hold all of its state. So a compiled
+// function can be cached, or run on several threads at once, and has the bits of any other
+// optimizer.
 
 #include "xla_step.h"
 
@@ -8,6 +9,7 @@
 #include <numeric>
 #include <span>
 #include <stdexcept>
+#include <string>
 #include <string_view>
 #include <unordered_set>
 #include <utility>
@@ -74,34 +76,50 @@ const T& attribute(const xla::Call& call, std::string_view name) {
   throw std::runtime_error("the call is from another release");
 }
 
+/// An optimizer that is bound to the buffers of a call.
+struct Bound {
+  std::string key;  ///< All that decides the binding.
+  std::int64_t steps = 0;
+  std::vector<std::span<std::byte>> changes = {};
+  std::unique_ptr<spanstep_optimizer, void (*)(spanstep_optimizer*)> optimizer = {
+      nullptr, spanstep_optimizer_destroy};
+};
+
+/// That of the last step. A training loop that donates its arrays mostly comes back with the same
+/// buffers, and binding them anew would take as long as stepping 10,000 weights for each leaf.
+std::atomic<Bound*> last_bound = nullptr;
+
+std::string key_of(const xla::Call& call) {
+  const auto& text = attribute<xla::Text>(call, "text");
+  const auto& numbers = attribute<xla::Numbers>(call, "numbers");
+  std::string key(text.data, text.size);
+  key.append(static_cast<const char*>(numbers.data), numbers.count * sizeof(std::int64_t));
+  for (const xla::Buffers& list : {call.operands, call.results}) {
+    for (std::int64_t i = 2; i < list.count; ++i) {  // Both start with two scalars.
+      key.append(reinterpret_cast<const char*>(&list.entries[i]->data), sizeof(void*));
+      key.push_back(static_cast<char>(list.entries[i]->type));
+    }
+  }
+  return key;
+}
+
 class TreeCall {
  public:
   explicit TreeCall(const xla::Call& call)
-      : operands_(call.operands.entries, call.operands.count),
+      : call_(call),
+        operands_(call.operands.entries, call.operands.count),
         results_(call.results.entries, call.results.count),
         text_(attribute<xla::Text>(call, "text").data, attribute<xla::Text>(call, "text").size),
         numbers_(static_cast<const std::int64_t*>(attribute<xla::Numbers>(call, "numbers").data),
                  attribute<xla::Numbers>(call, "numbers").count),
         averages_(numbers_.next() != 0),
-        pool_(call, numbers_.next()) {
-    for (const xla::Buffer* result : std::span(call.results.entries, call.results.count))
-      taken_.insert(result->data);
-  }
+        pool_(call, numbers_.next()),
+        steps_(*static_cast<const std::int32_t*>(operands_.next()->data)),
+        lr_scale_(*static_cast<const float*>(operands_.next()->data)),
+        options_(text_.next_string()),
+        schedule_(text_.next_string()) {}
 
-  void run() {
-    steps_ = *static_cast<const std::int32_t*>(operands_.next()->data);
-    spanstep_step_options options = SPANSTEP_STEP_DEFAULTS;
-    options.lr_scale = *static_cast<const float*>(operands_.next()->data);
-    spanstep_optimizer* made = nullptr;
-    require(spanstep_optimizer_create(text_.next_string(), &made));
-    optimizer_.reset(made);
-    const spanstep_executor executor = pool_.executor();
-    require(spanstep_optimizer_set_executor(made, &executor));
-    if (const char* schedule = text_.next_string(); *schedule != '\0')
-      require(spanstep_schedule(schedule, steps_, &options.lr_scale));
-    for (std::int64_t left = numbers_.next(); left > 0; --left) add_group(text_.next_string());
-    averages_ ? average() : step(options);
-  }
+  void run() { averages_ ? average() : step(); }
 
  private:
   struct Leaf {
@@ -117,11 +135,23 @@ class TreeCall {
     }
   };
 
-  void add_group(const char* group) {
-    require(spanstep_optimizer_add_group(optimizer_.get(), group, nullptr));
-    spanstep_rule* rule = nullptr;
-    require(spanstep_rule_create(group, &rule));
-    rules_.emplace_back(rule, spanstep_rule_destroy);
+  [[nodiscard]] spanstep_optimizer* optimizer() const { return bound_->optimizer.get(); }
+
+  /// Makes an optimizer that has the groups, but no leaves yet.
+  void create(std::string key) {
+    bound_ = std::make_unique<Bound>(Bound{std::move(key), steps_});
+    spanstep_optimizer* made = nullptr;
+    require(spanstep_optimizer_create(options_, &made));
+    bound_->optimizer.reset(made);
+    for (std::int64_t left = numbers_.next(); left > 0; --left) {
+      const char* group = text_.next_string();
+      require(spanstep_optimizer_add_group(made, group, nullptr));
+      spanstep_rule* rule = nullptr;
+      require(spanstep_rule_create(group, &rule));
+      rules_.emplace_back(rule, spanstep_rule_destroy);
+    }
+    for (const xla::Buffer* result : std::span(call_.results.entries, call_.results.count))
+      taken_.insert(result->data);
   }
 
   Leaf next_leaf() {
@@ -147,15 +177,12 @@ class TreeCall {
       const xla::Buffer& operand = *operands_.next();
       tensor.data = averages_ ? unshared(operand) : results_.next()->data;
     }
-    require(spanstep_optimizer_add_param_with_state(
-        optimizer_.get(), leaf.group, text_.next_string(), &weights, &state, &leaf.id));
-    require(spanstep_optimizer_set_step_count(optimizer_.get(), leaf.id, steps_));
+    require(spanstep_optimizer_add_param_with_state(optimizer(), leaf.group, text_.next_string(),
+                                                    &weights, &state, &leaf.id));
+    require(spanstep_optimizer_set_step_count(optimizer(), leaf.id, steps_));
   }
 
-  void step(const spanstep_step_options& options) {
-    auto& applied = *static_cast<bool*>(results_.next()->data);
-    auto& norm = *static_cast<float*>(results_.next()->data);
-    std::vector<const xla::Buffer*> changes;
+  void bind_for_step() {
     while (!numbers_.empty()) {
       Leaf leaf = next_leaf();
       const xla::Buffer& weights = *operands_.next();
@@ -166,42 +193,66 @@ class TreeCall {
       add(leaf, leaf.over(weights, in_place ? result.data : unshared(weights)));
       const spanstep_view view = leaf.over(gradient, in_place ? unshared(gradient) : result.data);
       if (!in_place) {
-        require(spanstep_optimizer_set_output(optimizer_.get(), leaf.id, &view));
-        changes.push_back(&result);
+        require(spanstep_optimizer_set_output(optimizer(), leaf.id, &view));
+        bound_->changes.emplace_back(static_cast<std::byte*>(result.data), bytes_of(result));
       }
-      require(spanstep_optimizer_set_grad(optimizer_.get(), leaf.id, &view));
+      require(spanstep_optimizer_set_grad(optimizer(), leaf.id, &view));
     }
+  }
+
+  void step() {
+    auto& applied = *static_cast<bool*>(results_.next()->data);
+    auto& norm = *static_cast<float*>(results_.next()->data);
+    bound_.reset(last_bound.exchange(nullptr));
+    if (std::string key = key_of(call_); !bound_ || bound_->key != key || bound_->steps != steps_) {
+      create(std::move(key));
+      bind_for_step();
+    }
+    const spanstep_executor executor = pool_.executor();
+    require(spanstep_optimizer_set_executor(optimizer(), &executor));
+    spanstep_step_options options = SPANSTEP_STEP_DEFAULTS;
+    options.lr_scale = lr_scale_;
+    if (*schedule_ != '\0') require(spanstep_schedule(schedule_, steps_, &options.lr_scale));
     spanstep_step_report report = {};
-    require(spanstep_optimizer_step(optimizer_.get(), &options, &report));
+    require(spanstep_optimizer_step(optimizer(), &options, &report));
     applied = report.applied != 0;
     norm = static_cast<float>(report.grad_norm);
-    if (applied) return;
-    for (const xla::Buffer* change : changes) std::memset(change->data, 0, bytes_of(*change));
+    if (applied) {
+      ++bound_->steps;
+    } else {
+      for (const std::span<std::byte> change : bound_->changes)
+        std::ranges::fill(change, std::byte{});
+    }
+    if (copies_.empty()) delete last_bound.exchange(bound_.release());
   }
 
   void average() {
+    create({});
     while (!numbers_.empty()) {
       Leaf leaf = next_leaf();
       const xla::Buffer& weights = *operands_.next();
       const xla::Buffer& result = *results_.next();
       add(leaf, leaf.over(weights, unshared(weights)));
       const spanstep_view out = leaf.over(result, result.data);
-      require(spanstep_optimizer_average(optimizer_.get(), leaf.id, &out));
+      require(spanstep_optimizer_average(optimizer(), leaf.id, &out));
     }
   }
 
+  const xla::Call& call_;
   Queue<const xla::Buffer*> operands_;
   Queue<const xla::Buffer*> results_;
   Queue<char> text_;
   Queue<std::int64_t> numbers_;
   bool averages_;
   XlaPool pool_;
-  std::int64_t steps_ = 0;
+  std::int64_t steps_;
+  float lr_scale_;
+  const char* options_;
+  const char* schedule_;
   std::unordered_set<const void*> taken_;
   std::vector<std::vector<double>> copies_;
   std::vector<std::unique_ptr<spanstep_rule, void (*)(spanstep_rule*)>> rules_;
-  std::unique_ptr<spanstep_optimizer, void (*)(spanstep_optimizer*)> optimizer_ = {
-      nullptr, spanstep_optimizer_destroy};
+  std::unique_ptr<Bound> bound_;
 };
 
 xla::Error* handle(const xla::Call* call) {

@@ -63,6 +63,25 @@ TEST_CASE("metadata stays text, and an empty optimizer can read it") {
             .metadata == Metadata{{"epoch", "3"}});
 }
 
+TEST_CASE("C saves weights and metadata to memory") {
+  const char* options = R"({"weights": true, "metadata": {"epoch": "3"}})";
+  const auto optimizer = create_optimizer();
+  Values weights = {1, 2, 3};
+  const spanstep_view view = spanstep_flat(weights.data(), SPANSTEP_F32, 3);
+  ok(spanstep_optimizer_add_group(optimizer.get(), R"({"rule": "sgd"})", nullptr));
+  ok(spanstep_optimizer_add_param(optimizer.get(), 0, "w", &view, nullptr));
+  std::int64_t bytes = 0;
+  ok(spanstep_optimizer_checkpoint_bytes_with(optimizer.get(), options, &bytes));
+  std::vector<std::byte> memory(bytes);
+  refused(spanstep_optimizer_save_memory_with(optimizer.get(), memory.data(), bytes, nullptr),
+          "must have");
+  ok(spanstep_optimizer_save_memory_with(optimizer.get(), memory.data(), bytes, options));
+  std::ranges::fill(weights, 0);
+  ok(spanstep_optimizer_load_memory(optimizer.get(), memory.data(), bytes, R"({"weights": true})"));
+  CHECK(weights == Values{1, 2, 3});
+  CHECK(Optimizer().load(memory, {.partial = true}).metadata == Metadata{{"epoch", "3"}});
+}
+
 TEST_CASE("the stored checkpoint of version 2 loads whole") {
   // It was saved after these same steps.
   Network expected = version_2_network();

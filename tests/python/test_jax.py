@@ -271,3 +271,17 @@ def test_mistakes_get_clear_errors():
     with pytest.raises(jax.errors.JaxRuntimeError, match="lr_scale is -1"):
         downhill = spanstep.jax.optimizer(rule, schedule=lambda step: -1.0)
         jax.block_until_ready(downhill.update(params, state, params))
+
+
+def test_steps_on_the_same_buffers_follow_a_state_that_was_put_back():
+    params, gradients = tree(SMALL), tree(SMALL, 8)
+    tx = spanstep.jax.optimizer(spanstep.AdamW(lr=0.1))
+
+    def restart_at_five(step, carry):
+        weights, state = jax.lax.cond(step == 5, lambda: (params, tx.init(params)), lambda: carry)
+        gradient = jax.tree.map(lambda g: jnp.asarray(g)[step], gradients)
+        updates, state = tx.update(gradient, state, weights)
+        return optax.apply_updates(weights, updates), state
+
+    found = jax.lax.fori_loop(0, 8, restart_at_five, (params, tx.init(params)))
+    assert same(found, train(tx, params, jax.tree.map(lambda g: g[5:], gradients)))

@@ -120,7 +120,7 @@ spanstep.slow = Slow()
 
 
 def interruptions(prepare, act):
-    """Yields `prepare()` after `act` was interrupted on it, once for each bytecode of the package."""
+    """Yields `prepare()` after `act` was interrupted on it, at each bytecode of the package."""
     for place in itertools.count():
         subject, left = prepare(), itertools.count(place, -1)
 
@@ -175,7 +175,9 @@ def test_interrupted_updates_lose_nothing_and_leave_nothing_bound():
 
     for opt in interruptions(prepare, lambda opt: opt.updates(weights, gradients)):
         assert opt.last_report.applied == opt.describe()["params"][0]["steps"]
-        assert (opt.last_updates["w"] == -2).all() if opt.last_report.applied else not opt.last_updates
+        assert (
+            (opt.last_updates["w"] == -2).all() if opt.last_report.applied else not opt.last_updates
+        )
         assert opt.step().stepped == 0 and (weights["w"] == 1).all()
 
 

@@ -127,7 +127,10 @@ def test_bf16_weights_keep_small_steps():
 def test_sparse_gradients_follow_sparse_adam():
     tables = [nn.Embedding.from_pretrained(torch.ones(9, 4), False, sparse=True) for _ in range(2)]
     ours = Optimizer(tables[0].parameters(), spanstep.AdamW(eps_mode="raw"))
-    for table, opt in (tables[0], ours), (tables[1], torch.optim.SparseAdam(tables[1].parameters())):
+    for table, opt in (
+        (tables[0], ours),
+        (tables[1], torch.optim.SparseAdam(tables[1].parameters())),
+    ):
         for step in range(20):
             opt.zero_grad()
             table(torch.tensor([step % 7, 2, 2])).square().sum().backward()
@@ -170,3 +173,15 @@ def test_the_average_is_a_new_tensor():
     weights.grad = torch.ones(1)
     opt.step(), opt.step()
     assert (opt.average(weights).item(), weights.item()) == (-1.5, -2)
+
+
+def test_a_model_that_is_converted_in_mid_run_goes_on_after_a_reload():
+    models = network(), network()
+    for model in models:
+        opt = with_muon(model)
+        train(model, opt, range(3))
+        if model is models[1]:
+            model.to(torch.float64, memory_format=torch.channels_last)
+            opt.load_state_dict(opt.state_dict())
+        train(model, opt, range(3, 6))
+    assert distance(*models) < 1e-4

@@ -53,7 +53,7 @@ class NumpyBuffer(Buffer):
         self.refusal = None if array.flags.writeable else "it is read-only"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """NumPy copies a view apart from its base, so this goes with the one that the caller has."""
+        """NumPy copies a view apart from its base, so this goes with the one the caller holds."""
         given, owner, view = self._given(), self._owner, self._view
         if given is not None or not owner.flags.forc:
             return readable, (view if given is None else given, "a copied array")

@@ -51,7 +51,7 @@ MEANINGS = {
     "lr_adam": "The learning rate of the partner.",
     "adam_weight_decay": "The partner's weight decay, if it is not weight_decay.",
     "adamw_decay": "The partner decays by lr_adam, not by its bias-corrected step size.",
-    "Adafactor.lr": "The step, relative to the weights' RMS, is the lesser of this and 1 / sqrt(t).",
+    "Adafactor.lr": "The step over the weights' RMS is the lesser of this and 1 / sqrt(t).",
     "AdamCM.arithmetic": "bf16 rounds wherever the original does.",
     "AdEMAMix.alpha": "The weight of the slow momentum.",
     "AdEMAMix.warmup_steps": "The steps over which alpha and beta3 rise.",

@@ -132,7 +132,9 @@ class Optimizer(Bindings):
             )
         buffer = readable(values, role)
         if listed.ndim != 1 or buffer.shape[:1] != [listed.size]:
-            raise ValueError(f"{role}: rows has the shape {listed.shape}, but values {buffer.shape}")
+            raise ValueError(
+                f"{role}: rows has the shape {listed.shape}, but values {buffer.shape}"
+            )
         with self._lock:
             self._bind(name, "grad", Binding(buffer, readable(listed.astype(np.int64), "rows")))
 

@@ -194,7 +194,7 @@ class _Settings:
         native = self.schedule.settings if isinstance(self.schedule, Schedule) else b""
         scale = 1 if self.schedule is None or native else self.schedule(state.steps)
         operands = [state.steps, scale]
-        results = [jnp.zeros((), bool), jnp.zeros((), "float32")]
+        results: list[Any] = [jnp.zeros((), bool), jnp.zeros((), "float32")]
         aliases = {}
         for index, leaf in leaves.items():
             weights, gradient = arrays[index], gradients[index]
@@ -231,7 +231,9 @@ class _Settings:
             if leaf.group["average_decay"] is not None or "schedule_free" in leaf.group["rule"]
         }
         if not leaves:
-            raise ValueError("there is no average, as no rule has average_decay or is schedule-free")
+            raise ValueError(
+                "there is no average, as no rule has average_decay or is schedule-free"
+            )
         operands = [state.steps, 1]
         for index, leaf in leaves.items():
             arrays[index] = jnp.asarray(arrays[index])

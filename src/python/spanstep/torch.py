@@ -69,7 +69,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._engine.follow_group(len(self.param_groups) - 1, param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Steps the parameters that have a gradient, unless the guard refuses: see `last_report`."""
+        """Steps the parameters with a gradient, unless the guard refuses: see `last_report`."""
         self._engine.core._last.clear()
         loss = None
         if closure is not None:
@@ -86,7 +86,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return self._engine.core.last_report
 
     def average(self, param: torch.Tensor) -> torch.Tensor:
-        """The weights to evaluate, under `average_decay` or a schedule-free rule, in a new tensor."""
+        """A copy of the weights to evaluate, under `average_decay` or a schedule-free rule."""
         if not any(param is own for group in self.param_groups for own in group["params"]):
             raise ValueError("the tensor is not one of this optimizer's parameters")
         out = param.detach().clone()
