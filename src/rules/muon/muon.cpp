@@ -3,6 +3,7 @@
 #include "engine/typed_rule.h"
 #include "rules/arithmetic.h"
 #include "rules/muon/matrix_rule.h"
+#include "rules/muon/method.h"
 #include "rules/muon/polynomials.h"
 
 namespace spanstep::internal {
@@ -23,7 +24,6 @@ class Definition<Muon> final : public TypedRule<Muon, MatrixRule> {
 
   Fields fields(Muon& rule) const override {
     static constexpr std::array kScaleNames = {"original", "match_rms", "spectral"};
-    static constexpr std::array kNormalizationNames = {"frobenius", "schatten4"};
     return {{"lr", &rule.lr},
             {"momentum", &rule.momentum, kBelowOne},
             {"weight_decay", &rule.weight_decay},
@@ -37,7 +37,9 @@ class Definition<Muon> final : public TypedRule<Muon, MatrixRule> {
              between(-1e6, 1e6)},
             {"row_norm_beta", &rule.row_norm_beta, kBelowOne},
             {"cautious_decay", &rule.cautious_decay},
-            {"normalization", Choice(&rule.normalization, kNormalizationNames)}};
+            {"normalization", Choice(&rule.normalization, kNormalizationNames)},
+            {"method", Choice(&rule.method, kMethodNames)},
+            {"poles", &rule.poles, kPoleCounts}};
   }
 
   StateSpecs state(const Muon& rule, int /*rank*/) const override {
@@ -51,7 +53,7 @@ class Definition<Muon> final : public TypedRule<Muon, MatrixRule> {
     return specs;
   }
 
-  void check(const Muon& rule) const override { check_convergence(rule); }
+  void check(const Muon& rule) const override { check_method(rule); }
 
   void check_sides(const Muon& rule, const Extents& whole, const Subject& weights) const override {
     const std::int64_t splits = rule.head_splits;
@@ -64,8 +66,8 @@ class Definition<Muon> final : public TypedRule<Muon, MatrixRule> {
     return {.head_splits = rule.head_splits,
             .iteration = {rule.ns_steps, polynomials_of(rule.coefficients), rule.arithmetic,
                           rule.normalization},
-            // The second division cancels the first, which only has to keep G in range.
-            .norm_added = rule.normalization == NsNormalization::schatten4 ? 0 : 1e-7,
+            .poles = rule.method == MuonMethod::direct ? static_cast<int>(rule.poles) : 0,
+            .norm_added = 1e-7,
             .scale = kScales[static_cast<std::size_t>(rule.scale)],
             .row_norm_beta = rule.row_norm_beta};
   }
