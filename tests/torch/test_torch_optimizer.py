@@ -161,10 +161,16 @@ def test_each_step_takes_the_tensors_as_they_are_then():
 
 
 def test_weights_in_a_mapped_file_need_not_be_aligned():
-    weights = nn.Parameter(torch.frombuffer(bytearray(17), dtype=torch.float32, offset=1))
-    weights.grad = torch.ones(4)
-    Optimizer([weights], spanstep.Sgd(lr=1)).step()
-    assert (weights == -1).all()
+    saved = None
+    for expected in -1, -1.5:  # The second run resumes the first.
+        weights = nn.Parameter(torch.frombuffer(bytearray(17), dtype=torch.float32, offset=1))
+        weights.grad = torch.ones(4)
+        opt = Optimizer([weights], spanstep.Sgd(lr=1, momentum=0.5))
+        if saved:
+            opt.load_state_dict(saved)
+        opt.step()
+        saved = opt.state_dict()
+        assert (weights == expected).all()
 
 
 def test_the_average_is_a_new_tensor():

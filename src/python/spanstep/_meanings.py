@@ -21,7 +21,7 @@ MEANINGS = {
     "bias_correction": "Makes up for the moments' start at zero.",
     "amsgrad": "Divides by the largest second moment so far.",
     "method": "Orthogonalizes by Newton-Schulz steps, or directly by a rational function.",
-    "poles": "Of the direct method: 2 comes nearer to orthogonal than 1, and costs more.",
+    "poles": "Of the direct method: 1 is faster than 2, and lifts small singular values less.",
     "ns_steps": "How many Newton-Schulz steps orthogonalize the update.",
     "head_splits": "Cuts the rows into this many equal matrices, such as attention heads.",
     "arithmetic": "The type of the products. i16 is faster on x86; bf16 only mimics the original.",

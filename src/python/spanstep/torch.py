@@ -174,10 +174,12 @@ class _Engine:
         engine, names = cls(options), json.loads(saved["names"])
         engine.follow(groups)
         renewed = {}
+        aligned: dict[object, torch.Tensor] = {}
         for number, group in enumerate(groups):
             for param in group["params"]:
                 if marks.get(param) and param not in renewed:
                     name = names[marks[param]["number"]]
+                    _align(param, aligned)
                     renewed[param] = {"number": engine.add(number, group, name, param)}
         stored = saved["checkpoint"].cpu().numpy()
         for entry in engine.core.load_bytes(stored, partial=True, keep_options=True)["left_out"]:
