@@ -98,6 +98,10 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     before = opt.state_dict()
     with pytest.raises(ValueError, match="shape"):
         opt.load_state_dict(other_opt.state_dict())
+    edited = opt.state_dict()
+    edited["param_groups"][0]["betas"] = 0.5, 0.999
+    with pytest.raises(ValueError, match="beta1 0.9, but"):
+        opt.load_state_dict(edited)
     with pytest.raises(ValueError, match="not from a spanstep"):
         opt.load_state_dict(torch.optim.AdamW([weights]).state_dict())
     stored = (each["state"]["spanstep"]["checkpoint"] for each in (before, opt.state_dict()))

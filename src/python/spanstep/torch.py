@@ -214,6 +214,8 @@ class _Engine:
     def follow_group(self, number: int, group: Group) -> None:
         known = self._sent[number] if number < len(self._sent) else None
         for key, beta in zip(_beta_keys(group), group["betas"], strict=False):
+            if known is None and beta != group[key]:
+                raise ValueError(f'group {number} has {key} {group[key]}, but "betas" says {beta}')
             if known is not None and beta != known[key]:  # It was changed under that spelling.
                 group[key] = beta
         options = {key: _plain(group[key]) for key in _keys_of(group["rule"])}
