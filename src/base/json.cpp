@@ -1,5 +1,6 @@
 #include "base/json.h"
 
+#include <cfenv>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -70,6 +71,22 @@ class Builder {
   ErrorCode code_;
   std::vector<Json*> open_;
   Json* next_ = &root;
+};
+
+/// While it exists, the C library rounds to nearest and nothing traps. The parser reads numbers by
+/// `strtod`, which follows the caller's mode: on x86 that of the x87, which `FloatMode` leaves
+/// alone.
+class NearestRounding {
+ public:
+  NearestRounding() {
+    std::feholdexcept(&saved_);
+    std::fesetround(FE_TONEAREST);
+  }
+  NearestRounding(const NearestRounding&) = delete;
+  ~NearestRounding() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_ = {};
 };
 
 struct Dumper {
@@ -148,6 +165,7 @@ std::string Json::shown() const {
 }
 
 Json parse_json(std::string_view source, std::string_view what, ErrorCode code) {
+  const NearestRounding rounding;
   Builder builder(what, code);
   nlohmann::json::sax_parse(source, &builder);
   return std::move(builder.root);

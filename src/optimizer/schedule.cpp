@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "base/fields.h"
+#include "exec/float_mode.h"
 
 namespace spanstep::internal {
 namespace {
@@ -12,6 +13,7 @@ namespace {
 template <class Schedule, class Fall>
 double scale_at(Schedule schedule, std::optional<std::int64_t> decay_steps, std::int64_t step,
                 Fall fall) {
+  const FloatMode mode(FloatMode::keep);
   const auto total = static_cast<double>(schedule.total_steps);
   const auto warmup = static_cast<double>(schedule.warmup_steps);
   check("schedule", {{"total_steps", &schedule.total_steps, at_least(1)},
@@ -48,6 +50,7 @@ double LinearSchedule::operator()(std::int64_t step) const {
 }
 
 double ConstantSchedule::operator()(std::int64_t step) const {
+  const FloatMode mode(FloatMode::keep);
   std::int64_t warmup = warmup_steps;
   check("schedule", {{"warmup_steps", &warmup}, {"step", &step}});
   return step < warmup ? static_cast<double>(step + 1) / static_cast<double>(warmup) : 1;

@@ -4,7 +4,7 @@
 #include <cfenv>
 #include <cmath>
 
-#include "support/catch.h"
+#include "support/c_api.h"
 #include "support/checkpoints.h"
 
 namespace test {
@@ -51,6 +51,30 @@ TEST_CASE("a host that traps on NaN gets the usual errors") {
   check_error([&] { rig.optimizer.load(file); }, {"not finite"}, ErrorCode::mismatch);
   CHECK(!rig.step({NAN}).applied);
   fedisableexcept(FE_ALL_EXCEPT);
+}
+
+TEST_CASE("options and schedules have the same bits under any rounding mode") {
+  const auto results = [] {
+    spanstep_optimizer* optimizer = nullptr;
+    spanstep_optimizer_create(nullptr, &optimizer);
+    spanstep_optimizer_add_group(optimizer, R"({"rule": "adamw", "lr": 0.3, "beta1": 0.9})",
+                                 nullptr);
+    const char* json = "";
+    spanstep_optimizer_get_rule(optimizer, 0, &json);
+    const std::string rule = json;
+    spanstep_optimizer_destroy(optimizer);
+    return std::tuple(rule, CosineSchedule{3, 10}(0), CosineSchedule{3, 10}(5),
+                      LinearSchedule{0, 10}(1), ConstantSchedule{3}(0));
+  };
+  const auto expected = results();
+  CHECK(std::get<0>(expected).find(R"("beta1":0.9,)") != std::string::npos);
+  for (const int mode : {FE_DOWNWARD, FE_UPWARD, FE_TOWARDZERO}) {
+    std::fesetround(mode);
+    const auto got = results();
+    const int after = std::fegetround();
+    std::fesetround(FE_TONEAREST);
+    CHECK((got == expected && after == mode));
+  }
 }
 
 }  // namespace
