@@ -207,6 +207,7 @@ struct RmsProp {
   bool centered = false;  ///< Divides by the standard deviation instead (Graves).
   bool maximize = false;
   std::optional<double> average_decay = {};
+  bool eps_in_sqrt = false;  ///< Adds `eps` under the root, as TensorFlow and optax do.
 };
 
 /// Divides the gradient by the root of the sum of all its squares (Duchi et al.). For any shape.

@@ -81,12 +81,33 @@ class Exact {
     g_.resize(gradient.size());
     std::ranges::copy(gradient, std::begin(g_));
     ++t_;
+    if (average_.size() == 0) average_ = w;
     std::visit(
         [&](const auto& options) {
           if (options.maximize) g_ = -g_;
           update(options);
+          average_ = ema(average_, w, t_ == 1 ? 0 : options.average_decay.value_or(0));
         },
         rule);
+    keep_only_state_of(rule);
+  }
+
+  void keep_only_state_of(const Rule& rule) {
+    std::visit(
+        [&]<class Options>(const Options& options) {
+          if (!options.average_decay) average_.resize(0);
+          if constexpr (std::is_same_v<Options, AdamW>) third_ *= options.amsgrad ? 1 : 0;
+          if constexpr (std::is_same_v<Options, Muon>) v_ *= options.row_norm_beta ? 1 : 0;
+          if constexpr (std::is_same_v<Options, RmsProp>) third_ *= options.centered ? 1 : 0;
+          if constexpr (std::is_same_v<Options, RmsProp> || std::is_same_v<Options, Sgd>)
+            m_ *= options.momentum != 0 ? 1 : 0;
+        },
+        rule);
+  }
+
+  [[nodiscard]] const Array& average(const Rule& rule) const {
+    if (t_ > 0 && std::holds_alternative<ScheduleFreeAdamW>(rule)) return third_;
+    return average_.size() == 0 ? w : average_;
   }
 
   Array w;
@@ -239,7 +260,9 @@ class Exact {
     g_ += rule.weight_decay * w;
     v_ = ema(v_, g_ * g_, rule.alpha);
     if (rule.centered) third_ = ema(third_, g_, rule.alpha);
-    m_ = rule.momentum * m_ + ratio(g_, std::sqrt(v_ - third_ * third_) + rule.eps);
+    const double inner = rule.eps_in_sqrt ? rule.eps : 0;
+    m_ = rule.momentum * m_ +
+         ratio(g_, std::sqrt(v_ - third_ * third_ + inner) + (rule.eps - inner));
     w -= rule.lr * m_;
   }
 
@@ -333,6 +356,7 @@ class Exact {
   Array m_;
   Array v_;
   Array third_;
+  Array average_;  ///< Empty until it starts.
   double epsilon_;
   double top_rate_ = 0;
   double rate_squares_ = 0;
@@ -365,13 +389,32 @@ Doubles exact_doubles(const Trial& trial) {
   return {std::begin(exact.w), std::end(exact.w)};
 }
 
+ExactParam::ExactParam(const Shape& shape, const Values& start) : model_(Exact(shape, start)) {}
+
+void ExactParam::step(const Rule& rule, const Values& gradient) {
+  std::any_cast<Exact&>(model_).step(rule, gradient);
+}
+
+void ExactParam::keep_only_state_of(const Rule& rule) {
+  std::any_cast<Exact&>(model_).keep_only_state_of(rule);
+}
+
+Values ExactParam::weights() const {
+  const Array& w = std::any_cast<const Exact&>(model_).w;
+  return {std::begin(w), std::end(w)};
+}
+
+Values ExactParam::average(const Rule& rule) const {
+  const Array& average = std::any_cast<const Exact&>(model_).average(rule);
+  return {std::begin(average), std::end(average)};
+}
+
 double tolerance_of(const Rule& rule) {
   // A buffer's entry may round to bf16 the other way than its exact value does.
   if (std::holds_alternative<AdamCM>(rule)) return 4e-3;
   const Muon* muon = std::get_if<Muon>(&rule);
   if (muon == nullptr) return 5e-5;
-  if (muon->arithmetic != Arithmetic::i16) return 1e-3;
-  return muon->coefficients == NsPreset::polar_express ? 0.05 : 0.01;
+  return muon->arithmetic == Arithmetic::i16 ? 0.01 : 1e-3;
 }
 
 bool imitates_bf16(const Rule& rule) {

@@ -1,6 +1,8 @@
 // The rules' formulas in double precision, as plainly as they can be written.
 #pragma once
 
+#include <any>
+
 #include "support/trial.h"
 
 namespace test {
@@ -13,6 +15,22 @@ Values exact_training(const Trial& trial);
 
 /// For float64 weights.
 Doubles exact_doubles(const Trial& trial);
+
+/// One parameter and its average, for a test that changes the options as it goes.
+class ExactParam {
+ public:
+  ExactParam(const Shape& shape, const Values& start);
+
+  void step(const spanstep::Rule& rule, const Values& gradient);
+  /// Forgets what these options do without.
+  void keep_only_state_of(const spanstep::Rule& rule);
+
+  [[nodiscard]] Values weights() const;
+  [[nodiscard]] Values average(const spanstep::Rule& rule) const;
+
+ private:
+  std::any model_;
+};
 
 /// The error allowed against `exact_training`, as `relative_error` measures it.
 double tolerance_of(const spanstep::Rule& rule);

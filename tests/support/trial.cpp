@@ -60,6 +60,7 @@ std::vector<NamedRule> all_rules() {
        AdamW{.lr = 0.01, .beta2 = 0.6, .amsgrad = true, .nesterov = true, .average_decay = 0.7}},
       {"centered rmsprop",
        RmsProp{.alpha = 0.9, .eps = 1e-4, .weight_decay = 0.1, .momentum = 0.5, .centered = true}},
+      {"rmsprop with eps in the root", RmsProp{.eps = 1e-4, .eps_in_sqrt = true}},
       {"adagrad",
        Adagrad{.lr = 0.1, .lr_decay = 0.1, .weight_decay = 0.1, .initial_accumulator_value = 0.01}},
       {"lion", Lion{.lr = 0.01, .weight_decay = 0.1}},
