@@ -29,7 +29,7 @@ target_compile_definitions(spanstep_test_support PUBLIC
                            SPANSTEP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 target_link_libraries(spanstep_test_support PUBLIC spanstep spanstep_bench_common Catch2::Catch2
                       Threads::Threads)
-target_link_options(spanstep_test_support PUBLIC LINKER:--wrap=malloc)
+target_link_options(spanstep_test_support PUBLIC LINKER:--wrap=malloc,--wrap=calloc)
 
 # The loops that need speed are in the library and in support/; the rest builds faster unoptimized.
 set_source_files_properties(support/golden.cpp support/main.cpp PROPERTIES COMPILE_OPTIONS -O0)

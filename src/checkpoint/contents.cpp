@@ -47,6 +47,26 @@ std::optional<DType> state_type(const Entry& entry) {
                                     : std::optional(DType(type - kStoredTypes.begin()));
 }
 
+const StoredTensor* StoredParam::find(std::string_view label) const {
+  const auto tensor = tensors.find(label);
+  return tensor == tensors.end() ? nullptr : &tensor->second;
+}
+
+const StoredTensor* StoredParam::find(const StateSpec& spec) const {
+  const StoredTensor* tensor = find(spec.name);
+  return tensor != nullptr || spec.alias.empty() ? tensor : find(spec.alias);
+}
+
+bool StoredParam::is_mostly_zeros() const {
+  std::int64_t bytes = 0;
+  std::int64_t filled = 0;
+  for (const auto& [label, tensor] : tensors) {
+    bytes += tensor.entry->end - tensor.entry->begin;
+    filled += tensor.filled_runs * kZeroRun;
+  }
+  return filled < bytes / 8;
+}
+
 Contents::Contents(const Source& source, std::span<std::byte> buffer,
                    const std::function<bool(std::string_view)>& is_weights)
     : header(safetensors::read_header(source)), source_(source), buffer_(buffer) {
@@ -89,9 +109,10 @@ Contents::Tensors Contents::read_tensors() const {
       at += std::ssize(part);
       tensor.count = step_in(entry, part.data());
       tensor.crc = crc32(part, tensor.crc);
-      tensor.is_zero = tensor.is_zero && std::ranges::all_of(part, [](std::byte byte) {
-                         return byte == std::byte{0};
-                       });
+      for (std::int64_t run = 0; run < std::ssize(part); run += kZeroRun) {
+        const std::int64_t length = std::min<std::int64_t>(kZeroRun, std::ssize(part) - run);
+        tensor.filled_runs += are_zeros(part.subspan(run, length)) ? 0 : 1;
+      }
       if (!is_native() && dtype) inspect(tensor, *dtype, part);
     }
   }

@@ -9,7 +9,7 @@ namespace spanstep::internal::checkpoint {
 struct StoredTensor {
   const safetensors::Entry* entry = nullptr;
   std::uint32_t crc = 0;
-  bool is_zero = true;
+  std::int64_t filled_runs = 0;            ///< Those of `kZeroRun` bytes that are not all zeros.
   std::optional<std::int64_t> count = {};  ///< If it is a valid step count.
 
   // Looked at only in another writer's file, which has no checksum.
@@ -19,6 +19,12 @@ struct StoredTensor {
 };
 
 struct StoredParam {
+  /// Null if there is none. The second also looks under the tensor's alias.
+  [[nodiscard]] const StoredTensor* find(std::string_view label) const;
+  [[nodiscard]] const StoredTensor* find(const StateSpec& spec) const;
+  /// As is the state of a table of which sparse gradients have reached few rows.
+  [[nodiscard]] bool is_mostly_zeros() const;
+
   std::map<std::string_view, StoredTensor> tensors;  ///< By the state's name.
   std::optional<StoredTensor> weights;
   std::optional<std::int64_t> step;  ///< Empty if there is no valid one.

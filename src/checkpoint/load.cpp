@@ -4,31 +4,101 @@
 
 namespace spanstep::internal::checkpoint {
 
-void Loader::read(std::size_t param, const StateSpec& spec, const StoredTensor& stored) const {
-  std::uint32_t crc = 0;
-  stream_.move(param, spec, *state_type(*stored.entry), Direction::to_view,
-               [&](std::int64_t offset, std::span<std::byte> part) {
-                 source_.read(contents_.header.data_start + stored.entry->begin + offset, part);
-                 crc = crc32(part, crc);
-               });
-  if (crc != stored.crc)
-    fail_as(ErrorCode::io, source_.name(), ": it changed while it was being loaded; load again");
+void Loader::Reading::next(std::span<std::byte> part) {
+  loader.source_.read(loader.contents_.header.data_start + tensor.entry->begin + done, part);
+  done += std::ssize(part);
+  crc = crc32(part, crc);
+  if (tensor.entry->begin + done == tensor.entry->end && crc != tensor.crc) {
+    fail_as(ErrorCode::io, loader.source_.name(),
+            ": it changed while it was being loaded; load again");
+  }
+}
+
+void Loader::read(std::size_t param, const StateSpec& spec, const StoredTensor& stored,
+                  StateStream::Zeros zeros) const {
+  Reading reading = {*this, stored};
+  stream_.move(
+      param, spec, *state_type(*stored.entry), Direction::to_view,
+      [&](std::int64_t, std::span<std::byte> part) { reading.next(part); }, zeros);
+}
+
+void Loader::read_true_weights(std::size_t param, const StateSpec& spec,
+                               const StoredTensor& weights, const StoredTensor* master) const {
+  Reading of_weights = {*this, weights};
+  Reading of_master = {*this, master != nullptr ? *master : weights};
+  const DType weight_type = *state_type(*weights.entry);
+  const auto convert = [&](std::int64_t, std::span<std::byte> part) {
+    const std::span values(reinterpret_cast<double*>(part.data()), part.size() / sizeof(double));
+    const auto next = [&](Reading& reading) {
+      const DType dtype = *state_type(*reading.tensor.entry);
+      reading.next(room_.span().first(values.size() * size_of(dtype)));
+      return [=, this](std::size_t i) {
+        return read_double(&room_.span()[i * size_of(dtype)], dtype);
+      };
+    };
+    const auto stored = next(of_weights);
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] = stored(i);
+    if (master == nullptr) return;
+    const auto finer = next(of_master);
+    for (std::size_t i = 0; i < values.size(); ++i)
+      values[i] = true_weight(values[i], weight_type, static_cast<float>(finer(i)));
+  };
+  stream_.move(param, spec, DType::f64, Direction::to_view, convert);
 }
 
 void Loader::fill(const LoadPlan::Match& match) const {
-  ParamState& state = catalog_.params[match.param].state;
-  if (!match.is_blank) state.wake();
-  state.set_steps(match.step);
+  Parameter& param = catalog_.params[match.param];
+  const StoredParam& stored = *match.stored;
+  const StoredTensor* master = stored.find(StateLayout::kMasterName);
+  const StoredTensor* noted = match.has_state ? stored.find(kAverageInWeights) : nullptr;
+  const StoredTensor* weights = with_weights_ && stored.weights ? &*stored.weights : nullptr;
+  const bool converts =
+      weights != nullptr && state_type(*weights->entry) != param.binding.weights.dtype;
+  // Weights that hold an average are not the rounding of their master.
+  const bool has_own_master = master != nullptr && stored.find(kAverageInWeights) != nullptr;
+  const bool derives_master = converts && !has_own_master;
+
+  ParamState::Loaded loaded = {
+      .steps = match.step,
+      .is_blank = match.is_blank,
+      .has_master = master != nullptr || converts,
+      .has_average = !match.is_blank && stored.find(StateLayout::kAverageName) != nullptr};
+  if (noted != nullptr) {
+    Reading{*this, *noted}.next(
+        std::as_writable_bytes(std::span(loaded.average_in_weights.emplace())));
+  }
+  // Memory that has never been written needs no zeros, and a table that sparse rows have touched
+  // here and there should stay that way.
+  const bool was_blank = param.state.is_blank();
+  const bool had_master = param.state.holds(StateLayout::kMasterName);
+  const bool is_scattered = was_blank && (match.is_blank || stored.is_mostly_zeros());
+  param.state.restore(loaded);
   catalog_.execution->param_changed(match.param);
-  if (with_weights_) read(match.param, kWeights, *match.stored->weights);
-  if (state.is_blank()) return;
-  for_each_tensor(catalog_, match.param, [&](std::size_t, const StateSpec& spec, const View& view) {
-    const auto stored = match.stored->tensors.find(spec.name);
-    if (stored != match.stored->tensors.end()) return read(match.param, spec, stored->second);
-    stream_.move_folded(
-        match.param, spec, view.dtype, Direction::to_view,
-        [](std::int64_t, std::span<std::byte> part) { std::ranges::fill(part, std::byte{0}); });
-  });
+  if (!match.is_blank)
+    param.state.expect(is_scattered ? ZeroPages::Use::scattered : ZeroPages::Use::dense);
+
+  if (converts) {
+    read_true_weights(match.param, kWeights, *weights, derives_master ? master : nullptr);
+  } else if (weights != nullptr) {
+    read(match.param, kWeights, *weights, StateStream::Zeros::written);
+  }
+  for_each_tensor(
+      catalog_, match.param, [&](std::size_t k, const StateSpec& spec, const View& view) {
+        const bool is_master = k == StateLayout::kMaster;
+        const bool is_zero = is_master ? !had_master : was_blank;
+        if (is_master && derives_master)
+          return read_true_weights(match.param, spec, *weights, master);
+        if (const StoredTensor* tensor =
+                is_master || !match.is_blank ? stored.find(spec) : nullptr) {
+          return read(
+              match.param, spec, *tensor,
+              is_zero && is_scattered ? StateStream::Zeros::skipped : StateStream::Zeros::written);
+        }
+        if (is_zero) return;
+        stream_.move_folded(
+            match.param, spec, view.dtype, Direction::to_view,
+            [](std::int64_t, std::span<std::byte> part) { std::ranges::fill(part, std::byte{0}); });
+      });
 }
 
 }  // namespace spanstep::internal::checkpoint

@@ -14,7 +14,12 @@ class Loader {
         stream_(catalog),
         with_weights_(options.weights),
         contents_(source, stream_.buffer(),
-                  [&](std::string_view name) { return options.weights && catalog.find(name); }),
+                  [&](std::string_view name) {
+                    // Unless weights are wanted, the name of one parameter's state may be that of
+                    // another.
+                    return catalog.find(name) &&
+                           (options.weights || !is_state_of_another(catalog, name));
+                  }),
         plan_(match(catalog, contents_, options, source.name())) {}
 
   [[nodiscard]] LoadPlan& plan() { return plan_; }
@@ -24,11 +29,35 @@ class Loader {
   void fill(const LoadPlan::Match& match) const;
 
  private:
-  void read(std::size_t param, const StateSpec& spec, const StoredTensor& stored) const;
+  /// The second reading of a tensor, part by part. Its end throws if the tensor has changed.
+  struct Reading {
+    void next(std::span<std::byte> part);
+
+    const Loader& loader;
+    const StoredTensor& tensor;
+    std::int64_t done = 0;
+    std::uint32_t crc = 0;
+  };
+
+  static bool is_state_of_another(const Catalog& catalog, std::string_view name) {
+    const std::size_t dot = name.rfind('.');
+    const std::optional<std::size_t> owner =
+        dot == std::string_view::npos ? std::nullopt : catalog.find(name.substr(0, dot));
+    return owner &&
+           (name.substr(dot + 1) == kStep ||
+            find_tensor(catalog.params[*owner].state.tensors(), name.substr(dot + 1)) != nullptr);
+  }
+
+  void read(std::size_t param, const StateSpec& spec, const StoredTensor& stored,
+            StateStream::Zeros zeros) const;
+  /// Into the weights or the master copy, from stored weights of another type and their master.
+  void read_true_weights(std::size_t param, const StateSpec& spec, const StoredTensor& weights,
+                         const StoredTensor* master) const;
 
   Catalog& catalog_;
   const Source& source_;
   StateStream stream_;
+  Buffer room_{stream_.buffer().size(), {"a checkpoint's buffer"}, Buffer::Fill::none};
   bool with_weights_;
   Contents contents_;
   LoadPlan plan_;

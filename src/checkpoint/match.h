@@ -11,7 +11,8 @@ struct LoadPlan {
     std::size_t param;
     const StoredParam* stored;
     std::int64_t step;
-    bool is_blank = false;  ///< It has never stepped, and all its state is zero.
+    bool is_blank = false;  ///< It has never stepped, and all its state but a master copy is zero.
+    bool has_state = true;  ///< False if its weights alone are loaded, and its state starts anew.
   };
 
   std::vector<Match> matches;

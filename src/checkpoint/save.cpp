@@ -11,15 +11,21 @@ Saver::Saver(const Catalog& catalog, const SaveOptions& options) : stream_(catal
     const Parameter& param = catalog.params[id];
     const auto add_tensor = [&](const std::string& name, const StateSpec& spec, DType dtype) {
       add(name,
-          {std::string(kStoredTypes[static_cast<int>(dtype)]), stored_axes(param, spec).shape()},
+          {std::string(kStoredTypes[static_cast<int>(dtype)]),
+           stored_axes(param, spec, param.state.tensors()).shape()},
           {id, spec, dtype});
     };
     for_each_tensor(catalog, id, [&](std::size_t, const StateSpec& spec, const View& view) {
-      if (!param.state.is_blank())
+      if (param.state.holds(spec.name))
         add_tensor(param.name + '.' + std::string(spec.name), spec, view.dtype);
     });
     add(param.name + '.' + std::string(kStep), {"I64", {}},
-        {.spec = {kStep}, .step = param.state.steps()});
+        {.numbers = {static_cast<std::uint64_t>(param.state.steps())}});
+    if (const auto& noted = param.state.noted_average();
+        noted && (!options.weights || param.state.has_average_in(param.binding.weights))) {
+      add(param.name + '.' + std::string(kAverageInWeights), {"I64", {std::ssize(*noted)}},
+          {.numbers = {noted->begin(), noted->end()}});
+    }
     if (!options.weights) continue;
     param.check_bound();
     add_tensor(param.name, kWeights, param.binding.weights.dtype);
@@ -77,8 +83,8 @@ void Saver::write(Sink* sink) {
       content.crc = crc32(part, content.crc);
       sink->write(start + offset, part);
     };
-    if (content.spec.name == kStep) {
-      put(0, std::as_bytes(std::span(&content.step, 1)));
+    if (!content.numbers.empty()) {
+      put(0, std::as_bytes(std::span(content.numbers)));
     } else {
       stream_.move(content.param, content.spec, content.dtype, Direction::from_view, put);
     }

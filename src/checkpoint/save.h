@@ -16,12 +16,12 @@ class Saver {
   void write(Sink* sink);
 
  private:
-  /// A tensor, or else a step count.
+  /// A tensor, or else whole numbers.
   struct Content {
     std::size_t param = 0;
-    StateSpec spec;
+    StateSpec spec = {};
     DType dtype = DType::f32;
-    std::int64_t step = 0;
+    std::vector<std::uint64_t> numbers = {};
     std::uint32_t crc = 0;
   };
 

@@ -2,7 +2,7 @@
 
 namespace spanstep::internal::checkpoint {
 
-Folding stored_axes(const Parameter& param, const StateSpec& spec) {
+Folding stored_axes(const Parameter& param, const StateSpec& spec, const State& state) {
   if (spec.name.empty()) return param.folding;
   if (param.folding.is_declared()) {
     switch (spec.axes) {
@@ -19,7 +19,7 @@ Folding stored_axes(const Parameter& param, const StateSpec& spec) {
         break;
     }
   }
-  return Folding(param.state.tensors()[spec.name]);
+  return Folding(state[spec.name]);
 }
 
 std::optional<StateStream::Part> StateStream::part_of(std::size_t param, const StateSpec& spec,

@@ -1,6 +1,7 @@
 // Moves an optimizer's tensors to and from the dense row-major form, a bounded part at a time.
 #pragma once
 
+#include "checkpoint/format.h"
 #include "engine/catalog.h"
 #include "engine/definition.h"
 #include "simd/grid_lines.h"
@@ -11,12 +12,15 @@ namespace spanstep::internal::checkpoint {
 inline constexpr StateSpec kWeights = {};
 
 /// The axes in which a tensor is stored: those that the host declared, where it has them.
-Folding stored_axes(const Parameter& param, const StateSpec& spec);
+Folding stored_axes(const Parameter& param, const StateSpec& spec, const State& state);
 
 /// On a sharded optimizer all ranks make the same calls, and each part passes through all of them.
 class StateStream {
  public:
   static constexpr std::int64_t kBufferValues = 1 << 16;
+
+  /// Runs of zeros need not be copied to a tensor that holds zeros already.
+  enum class Zeros { written, skipped };
 
   explicit StateStream(const Catalog& catalog) : catalog_(catalog) {}
 
@@ -26,9 +30,10 @@ class StateStream {
   /// from the tensor, or before it is copied to it. The elements are in the order of `stored_axes`.
   template <class Visit>
   void move(std::size_t param, const StateSpec& spec, DType stored, Direction direction,
-            Visit visit) const {
-    const Folding axes = stored_axes(catalog_.params[param], spec);
-    if (axes.is_in_order()) return move_folded(param, spec, stored, direction, visit);
+            Visit visit, Zeros zeros = Zeros::written) const {
+    const Folding axes =
+        stored_axes(catalog_.params[param], spec, catalog_.params[param].state.tensors());
+    if (axes.is_in_order()) return move_folded(param, spec, stored, direction, visit, zeros);
     std::int64_t count = 1;
     for (const Folding::Axis& axis : axes.axes()) count *= axis.side;
     for (std::int64_t first = 0; first < count; first += kBufferValues) {
@@ -49,7 +54,7 @@ class StateStream {
   /// The same in the order of the folded matrices.
   template <class Visit>
   void move_folded(std::size_t param, const StateSpec& spec, DType stored, Direction direction,
-                   Visit visit) const {
+                   Visit visit, Zeros zeros = Zeros::written) const {
     const kernels::MemoryKernels& memory = kernels::memory_kernels(catalog_.isa);
     std::int64_t offset = 0;
     for (std::size_t number = 0; const std::optional<Part> part = part_of(param, spec, number);
@@ -65,7 +70,13 @@ class StateStream {
         const std::int64_t end = std::min(view.size(), first + kBufferValues);
         const std::span<std::byte> bytes = buffer().first((end - first) * size_of(stored));
         if (direction == Direction::to_view) visit(offset, bytes);
-        if (part->is_here) copy_dense(memory, view, first, end, bytes.data(), stored, direction);
+        const std::int64_t run = zeros == Zeros::skipped ? kZeroRun / size_of(stored) : end - first;
+        for (std::int64_t at = first; part->is_here && at < end; at += run) {
+          const std::int64_t count = std::min(run, end - at);
+          const auto own = bytes.subspan((at - first) * size_of(stored), count * size_of(stored));
+          if (zeros == Zeros::written || !are_zeros(own))
+            copy_dense(memory, view, at, at + count, own.data(), stored, direction);
+        }
         if (direction == Direction::from_view) {
           if (part->owner) catalog_.execution->share(bytes, *part->owner);
           visit(offset, bytes);

@@ -5,13 +5,6 @@
 namespace spanstep::internal {
 namespace {
 
-/// The output function of SplitMix64.
-std::uint64_t scramble(std::uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
-  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
-  return x ^ (x >> 31);
-}
-
 kernels::Noise noise_at(const BoundParam& param, const Extents& at, std::uint64_t seed) {
   const std::uint64_t key = scramble(scramble(scramble(seed) + param.identity) + param.step);
   return {static_cast<std::uint32_t>(key),
@@ -73,6 +66,7 @@ kernels::Block& BlockLoader::open(const BoundParam& param, const Extents& at,
   }
   SPANSTEP_ASSERT(next <= task_scratch());
   if (param.starting.any() && moves_weights(touch)) start_from_weights(param, at, block, isa());
+  if (param.undoes_average && moves_weights(touch)) undo_average(param, at, block);
   return block;
 }
 

@@ -6,6 +6,13 @@
 
 namespace spanstep::internal {
 
+/// The output function of SplitMix64.
+constexpr std::uint64_t scramble(std::uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
+  return x ^ (x >> 31);
+}
+
 /// Sums for statistics, by worker and parameter.
 struct ChangeTable {
   kernels::ChangeSums* sums = nullptr;  ///< Null if none are wanted.

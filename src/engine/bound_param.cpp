@@ -33,6 +33,8 @@ BoundParam::BoundParam(const Rule& options, const Precision& precision, const Bi
         if (k < state.size()) {
           state[k] = grid;
           from_weights[k] = spec.start == StateSpec::Start::weights;
+          if (!spec.witness.empty())
+            witness = static_cast<const double*>(tensors[spec.witness].data);
           state_count = static_cast<int>(k) + 1;
         } else if (k == StateLayout::kAverage) {
           average = grid;

@@ -28,7 +28,7 @@ struct BoundParam {
 
   /// Adds to `starting` the rule's tensors that the step under way has to start.
   void find_starts() {
-    if (step == 1) starting |= from_weights;
+    if (step == 1 || (witness != nullptr && *witness == 0)) starting |= from_weights;
   }
 
   /// Confines the step to some rows, for each of which `values` has one.
@@ -57,13 +57,15 @@ struct BoundParam {
   bool needs_norm = false;
   bool rounds_randomly = false;
   DType moment_type = DType::f32;
-  Tensors from_weights;  ///< Those of the rule that start as the weights.
+  Tensors from_weights;             ///< Those of the rule that start as the weights.
+  const double* witness = nullptr;  ///< Theirs, as in `StateSpec`.
 
   // Set anew in each step.
-  bool is_shared = false;   ///< Its tasks run one after another, each on all threads.
-  double squared_norm = 0;  ///< Of the unscaled gradient, if that was measured.
-  void* carry = nullptr;    ///< `RuleScratch::carry`, and before that the guard's partial sums.
-  Tensors starting;         ///< These take the true weights, just before the step moves them.
+  bool is_shared = false;       ///< Its tasks run one after another, each on all threads.
+  double squared_norm = 0;      ///< Of the unscaled gradient, if that was measured.
+  void* carry = nullptr;        ///< `RuleScratch::carry`, and before that the guard's partial sums.
+  Tensors starting;             ///< These take the true weights, just before the step moves them.
+  bool undoes_average = false;  ///< The weights hold the rule's average, and are turned back then.
 
   Grid gradient;
   Grid weights;

@@ -1,6 +1,7 @@
 #include "engine/catalog.h"
 
 #include "engine/rule_json.h"
+#include "engine/sparse_rows.h"
 
 namespace spanstep::internal {
 namespace {
@@ -42,24 +43,31 @@ std::optional<std::size_t> Catalog::find(std::string_view name) const {
   return entry == ids.end() ? std::nullopt : std::optional(entry->second);
 }
 
-void Catalog::check_rule(std::size_t group, const Rule& rule) const {
+bool Catalog::check_rule(std::size_t group, const Rule& rule) const {
   const Group& target = groups[group];
   if (!same_kind(rule, target.rule)) {
     fail("group ", group, " is ", name_of(target.rule), " and cannot become ", name_of(rule));
   }
   validate(rule);
+  bool reshapes = false;
   for (const std::size_t id : target.members) {
     const Parameter& param = params[id];
     check_fit(rule, param.binding.weights, param.name);
-    if (const State next(rule, param.binding.weights, target.precision);
-        !same_tensors(param.state.tensors(), next)) {
+    if (param.binding.is_sparse) SparseRows::check_rule(rule, param.name);
+    execution->check_rule(id, rule);
+    const State& now = param.state.tensors();
+    const State next(rule, param.binding.weights, target.precision);
+    reshapes |= !same_tensors(now, next);
+    for (const auto& [label, view] : next.tensors()) {
+      const View* kept = find_tensor(now, label);
+      if (kept == nullptr || (kept->dtype == view.dtype && same_shape(*kept, view))) continue;
       fail(name_of(rule), ": the new options would change the ", Subject{"state", param.name},
-           " from ", tensors_text(param.state.tensors()), " to ", tensors_text(next),
-           "; options that shape the state are fixed once a group has parameters",
+           " from ", tensors_text(now), " to ", tensors_text(next),
+           "; a tensor's shape and type are fixed once a group has parameters",
            differences(target.rule, rule));
     }
-    execution->check_rule(id, rule);
   }
+  return reshapes;
 }
 
 void Catalog::check_undamaged() const {

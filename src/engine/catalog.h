@@ -21,12 +21,18 @@ struct Group {
 struct Parameter {
   /// Throws if the weights have no memory.
   void check_bound() const;
+  [[nodiscard]] bool has_copy() const {
+    return places.weights.data != binding.weights.data ||
+           places.gradient.data != binding.gradient.data ||
+           places.output.data != binding.output.data;
+  }
 
   std::string name;
   std::size_t group = 0;
   Folding folding;
-  Binding binding;
+  Binding binding;  ///< What steps use.
   ParamState state;
+  Binding places;           ///< Each `Operand::place`: the same, unless steps use a copy.
   bool is_damaged = false;  ///< By a load whose file failed between its two readings.
 };
 
@@ -37,8 +43,9 @@ struct Catalog {
   [[nodiscard]] std::optional<std::size_t> find(std::string_view name) const;
   [[nodiscard]] const Group& group_of(const Parameter& param) const { return groups[param.group]; }
 
-  /// Throws unless the group and its parameters could take the rule.
-  void check_rule(std::size_t group, const Rule& rule) const;
+  /// Throws unless the group and its parameters could take the rule. Returns whether that would add
+  /// or drop tensors of their state.
+  bool check_rule(std::size_t group, const Rule& rule) const;
   void check_undamaged() const;
 
   OptimizerOptions options;

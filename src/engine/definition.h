@@ -47,6 +47,11 @@ struct StateSpec {
   /// An earlier tensor of the same shape, beside whose values this one's cannot be zero.
   std::string_view square_of = {};
   Start start = Start::zeros;
+  /// For `Start::weights`: a `fixed` f64 tensor that is zero only until this one has moved. By it,
+  /// fresh state is known at any step. Without one, the tensor starts at step 1 alone.
+  std::string_view witness = {};
+  std::string_view alias = {};  ///< Its name in another writer's files, if that differs.
+  bool is_unused = false;       ///< No step reads it under these options, so a file may lack it.
 };
 
 /// A kernel finds each tensor under its index here.
@@ -100,7 +105,10 @@ struct Tasks {
 
 /// The weights to evaluate are w + share * (tensor - w).
 struct Evaluation {
-  std::string_view tensor;
+  [[nodiscard]] bool uses_weights() const { return tensor.empty() || share != 1; }
+  [[nodiscard]] double of(double w, double value) const { return w + share * (value - w); }
+
+  std::string_view tensor = {};
   double share = 1;
 };
 

@@ -31,6 +31,22 @@ bool is_harmful(const BoundParam& param, double grad_scale) {
   return overflows;
 }
 
+/// The sum of the params' squared norms, none above `largest`. It is taken in fixed point, with 64
+/// bits below the largest's first, so that it does not depend on their order.
+double total_squares(std::span<const BoundParam> params, double largest) {
+  const double unit = std::ldexp(1.0, std::max(std::ilogb(largest), -900) - 31);
+  std::int64_t units = 0;
+  std::int64_t fractions = 0;
+  for (const BoundParam& param : params) {
+    if (param.is_idle()) continue;
+    const double scaled = param.squared_norm / unit;
+    const auto whole = static_cast<std::int64_t>(scaled);
+    units += whole;
+    fractions += static_cast<std::int64_t>((scaled - static_cast<double>(whole)) * 0x1p32);
+  }
+  return (static_cast<double>(units) + static_cast<double>(fractions) * 0x1p-32) * unit;
+}
+
 }  // namespace
 
 void measure_gradients(const StepContext& context, std::span<BoundParam> params, bool all) {
@@ -59,11 +75,15 @@ void measure_gradients(const StepContext& context, std::span<BoundParam> params,
 
 GuardResult judge_gradients(std::span<const BoundParam> params, double grad_scale) {
   GuardResult result;
+  double largest = 0;
   for (const BoundParam& param : params) {
     if (param.is_idle()) continue;
     const bool is_first_bad = !result.is_bad() && is_harmful(param, grad_scale);
     result.add({param.squared_norm, is_first_bad ? param.id : GuardResult::kNone});
+    largest = std::max(largest, param.squared_norm);
   }
+  if (largest > 0 && std::isfinite(result.squared_norm))
+    result.squared_norm = total_squares(params, largest);
   return result;
 }
 

@@ -1,6 +1,5 @@
 #include "engine/param_state.h"
 
-#include "engine/true_weights.h"
 #include "simd/grid_lines.h"
 
 namespace spanstep::internal {
@@ -11,11 +10,67 @@ void read_doubles(const ConstView& view, std::int64_t first, std::span<double> o
              std::as_writable_bytes(out).data(), DType::f64, Direction::from_view);
 }
 
+bool is_all_zeros(const ConstView& view) {
+  if (view.size() == 0) return true;
+  const Sweep sweep(view);
+  bool is_zero = true;
+  for (std::int64_t box = 0; is_zero && box < sweep.tiling.count(); ++box) {
+    sweep.for_each_element(
+        box, [&](const std::byte* address) { is_zero &= read_double(address, view.dtype) == 0; });
+  }
+  return is_zero;
+}
+
+/// Gives a view memory for any strides.
+std::shared_ptr<ZeroPages> reserve_view(View& view, const Subject& subject) {
+  std::int64_t before = 0;  // Elements in front of the first, by negative strides.
+  std::int64_t count = view.size() > 0 ? 1 : 0;
+  for (int axis = 0; axis < view.rank && count > 0; ++axis) {
+    const std::int64_t reach = (view.shape[axis] - 1) * view.strides[axis];
+    before += std::max<std::int64_t>(-reach, 0);
+    count += std::abs(reach);
+  }
+  auto memory = std::make_shared<ZeroPages>(count * size_of(view.dtype), subject);
+  view.data = memory->span().data() + before * size_of(view.dtype);
+  return memory;
+}
+
+StatePart reshaped_part(const StatePart& old, const Rule& rule, const ConstView& weights,
+                        const Precision& precision, std::string_view name) {
+  StatePart part = {State(rule, weights, precision), old.shard, old.is_here};
+  if (!part.is_here) return part;
+  // Kernels walk all per-weight tensors with one stride, so new ones take that of those that stay.
+  const StateLayout layout(rule, weights, precision);
+  const View* leader = nullptr;
+  for (const StateSpec& spec : layout.specs) {
+    if (leader == nullptr && spec.axes == StateSpec::Axes::weights)
+      leader = find_tensor(old.tensors, spec.name);
+  }
+  const std::span<const StateTensor> before = old.tensors.tensors();
+  std::size_t i = 0;
+  for (const StateSpec& spec : layout.specs) {
+    if (spec.name.empty()) continue;
+    View& view = part.tensors.tensors()[i].view;
+    const auto kept = std::ranges::find(before, spec.name, &StateTensor::name);
+    if (kept != before.end()) {
+      view = kept->view;
+      part.memory.at(i++) = old.memory.at(kept - before.begin());
+    } else {
+      if (leader != nullptr && spec.axes == StateSpec::Axes::weights)
+        view.strides = leader->strides;
+      part.memory.at(i++) = reserve_view(view, {spec.name, name});
+    }
+  }
+  return part;
+}
+
 }  // namespace
 
 void StatePart::reserve(std::string_view name) {
-  memory = Buffer(tensors.bytes(), {"state", name}, Buffer::Fill::none);
-  tensors.place(memory.span());
+  const auto all = std::make_shared<ZeroPages>(tensors.bytes(), Subject{"state", name});
+  tensors.place(all->span());
+  std::fill_n(memory.begin(), tensors.tensors().size(), all);
+  is_here = true;
 }
 
 ParamState::ParamState(const Rule& rule, const ConstView& weights, const Precision& precision)
@@ -24,49 +79,98 @@ ParamState::ParamState(const Rule& rule, const ConstView& weights, const Precisi
 
 void ParamState::borrow(const State& host) {
   whole_.tensors = host;
-  is_blank_ = false;
+  whole_.is_here = true;
+  expose();
 }
 
-StatePart ParamState::part_for(const Shard& shard, State tensors, int rank,
-                               std::string_view name) const {
-  StatePart part = {std::move(tensors), shard, shard.rank == rank};
-  if (part.is_here) part.reserve(name);
-  if (!is_blank_) part.memory.zero();
-  return part;
+ParamState ParamState::reshaped(const Rule& rule, const ConstView& weights,
+                                const Precision& precision, std::string_view name) const {
+  ParamState next = *this;
+  next.whole_ = reshaped_part(whole_, rule, weights, precision, name);
+  for (StatePart& part : next.shards_)
+    part = reshaped_part(part, rule, part.shard.of(weights), precision, name);
+  return next;
 }
 
-void ParamState::wake() {
-  if (!std::exchange(is_blank_, false)) return;
-  for (const StatePart& part : parts()) part.memory.zero();
+void ParamState::adopt(ParamState&& next) noexcept {
+  has_average_ &= find_tensor(tensors(), StateLayout::kAverageName) != nullptr;
+  use_ = ZeroPages::Use::unknown;
+  whole_ = std::move(next.whole_);
+  // A load may have divided this state since, and then for the new options.
+  if (!next.shards_.empty()) shards_ = std::move(next.shards_);
+}
+
+bool ParamState::holds(std::string_view tensor) const {
+  if (tensor == StateLayout::kMasterName) return !is_blank_ || has_master_;
+  if (tensor != StateLayout::kAverageName || is_blank_) return !is_blank_;
+  return has_average_ || (whole_.is_here && !is_all_zeros(tensors()[tensor]));
+}
+
+void ParamState::expect(ZeroPages::Use use) {
+  if (use <= use_) return;
+  use_ = use;
+  for (const StatePart& part : parts()) {
+    for (const std::shared_ptr<ZeroPages>& pages : part.memory) {
+      if (pages) pages->expect(use);
+    }
+  }
 }
 
 void ParamState::set_steps(std::int64_t steps) {
-  if (steps > 0) wake();
+  is_blank_ &= steps == 0;
   steps_ = steps;
 }
 
-void ParamState::begin_step(BoundParam& work) {
-  wake();
+void ParamState::begin_step(const Binding& binding, BoundParam& work) {
+  expect(binding.is_sparse ? ZeroPages::Use::scattered : ZeroPages::Use::dense);
   work.step = steps_;
   work.starting.reset();
+  // The first step replaces the average whole, so only a later one has to start it.
+  if (!has_average_ && steps_ > 0 && work.average.data != nullptr)
+    work.starting[StateLayout::kAverage] = !holds(StateLayout::kAverageName);
+  work.undoes_average = has_average_in(binding.weights);
 }
 
-void ParamState::read_average(const StatePart& part, const Evaluation& evaluation,
-                              const ConstView& weights, std::int64_t first, std::span<double> out,
-                              std::span<double> room, Isa isa) const {
-  const bool has_started = steps_ > 0;
-  if (has_started && evaluation.share == 1)
+void ParamState::end_step() {
+  set_steps(steps_ + 1);
+  has_average_ = true;
+  average_in_weights_.reset();
+}
+
+void ParamState::restore(const Loaded& loaded) {
+  set_steps(loaded.steps);
+  is_blank_ &= loaded.is_blank;
+  has_master_ = loaded.has_master;
+  has_average_ = loaded.has_average;
+  average_in_weights_ = loaded.average_in_weights;
+}
+
+Evaluation ParamState::evaluation(const Rule& rule, const ConstView& weights) const {
+  const Evaluation own = evaluation_of(rule).value_or(Evaluation());
+  if (steps_ == 0 || !holds(own.tensor) || has_average_in(weights)) return {};
+  for (const StateSpec& spec : definition_of(rule).state(rule, weights.rank)) {
+    if (spec.name != own.tensor || spec.witness.empty()) continue;
+    for (const StatePart& part : parts()) {
+      if (part.is_here && is_all_zeros(part.tensors[spec.witness])) return {};
+    }
+  }
+  return own;
+}
+
+void ParamState::evaluate(const StatePart& part, const Evaluation& evaluation,
+                          const ConstView& weights, std::int64_t first, std::span<double> out,
+                          std::span<double> room, Isa isa) {
+  if (!evaluation.uses_weights())
     return read_doubles(part.tensors[evaluation.tensor], first, out, isa);
   read_doubles(part.shard.of(weights), first, out, isa);
-  if (const View* master = find_tensor(part.tensors, StateLayout::kMasterName);
-      master != nullptr && !is_blank_) {
+  if (const View* master = find_tensor(part.tensors, StateLayout::kMasterName)) {
     read_doubles(*master, first, room, isa);
     for (std::size_t i = 0; i < out.size(); ++i)
       out[i] = true_weight(out[i], weights.dtype, static_cast<float>(room[i]));
   }
-  if (!has_started) return;
+  if (evaluation.tensor.empty()) return;
   read_doubles(part.tensors[evaluation.tensor], first, room, isa);
-  for (std::size_t i = 0; i < out.size(); ++i) out[i] += evaluation.share * (room[i] - out[i]);
+  for (std::size_t i = 0; i < out.size(); ++i) out[i] = evaluation.of(out[i], room[i]);
 }
 
 std::optional<Evaluation> evaluation_of(const Rule& rule) {

@@ -22,7 +22,7 @@ void add_next_row(std::byte* row, std::int64_t columns) {
 
 }  // namespace
 
-void SparseRows::prepare(const Rule& rule, const Binding& binding, std::string_view name) {
+void SparseRows::check_rule(const Rule& rule, std::string_view name) {
   const RuleNeeds needs = definition_of(rule).needs(rule);
   const Subject subject = {"gradient", name};
   if (needs.whole != RuleNeeds::Whole::element || needs.every_element) {
@@ -34,6 +34,11 @@ void SparseRows::prepare(const Rule& rule, const Binding& binding, std::string_v
         ErrorCode::unsupported, subject,
         ": under average_decay every row's average moves in every step; give it a dense gradient");
   }
+}
+
+void SparseRows::prepare(const Rule& rule, const Binding& binding, std::string_view name) {
+  check_rule(rule, name);
+  const Subject subject = {"gradient", name};
   const std::int64_t count = binding.gradient.shape[0];
   if (count > 0 && binding.rows == nullptr) fail(subject, ": rows is a null pointer");
   make_room(sorted_, count);

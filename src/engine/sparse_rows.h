@@ -9,6 +9,9 @@ namespace spanstep::internal {
 
 class SparseRows {
  public:
+  /// Throws unless the rule can step some rows alone.
+  static void check_rule(const Rule& rule, std::string_view name);
+
   /// Throws unless the rule and the weights can take such a gradient. After it, `merge` allocates
   /// nothing.
   void prepare(const Rule& rule, const Binding& binding, std::string_view name);

@@ -63,22 +63,28 @@ void check_binding(const Binding& binding, const State& state, std::string_view 
     ConstView listed = binding.weights;
     if (binding.is_sparse) listed.shape[0] = binding.gradient.shape[0];
     check_same_shape(binding.gradient, listed, {"gradient", name});
-    check_off_weights(binding.gradient, binding.weights, {"gradient", name});
   }
   if (!is_none(binding.output)) {
     const Subject subject = {"output", name};
     check_writable(binding.output, subject, Float64::taken);
     if (binding.is_sparse) fail(subject, ": a step by sparse rows cannot have one");
     check_same_shape(binding.output, binding.weights, subject);
-    check_off_weights(binding.output, binding.weights, subject);
     if ((binding.output.dtype == DType::f64) != (binding.weights.dtype == DType::f64)) {
       fail(subject, ": it is ", name_of(binding.output.dtype), " and the weights are ",
            name_of(binding.weights.dtype), ", but both or neither must be f64");
     }
-    if (!same_view(binding.output, binding.gradient) &&
-        overlaps(binding.output, binding.gradient)) {
+  }
+  check_places(binding, state, name);
+}
+
+void check_places(const Binding& binding, const State& state, std::string_view name) {
+  if (!is_none(binding.gradient))
+    check_off_weights(binding.gradient, binding.weights, {"gradient", name});
+  if (!is_none(binding.output)) {
+    const Subject subject = {"output", name};
+    check_off_weights(binding.output, binding.weights, subject);
+    if (!same_view(binding.output, binding.gradient) && overlaps(binding.output, binding.gradient))
       fail(subject, ": it shares memory with the gradient without being the same view");
-    }
   }
   check_apart(binding.weights, state, {"weights", name}, name);
   check_apart(binding.gradient, state, {"gradient", name}, name);

@@ -21,6 +21,9 @@ void check_same_shape(const ConstView& view, const ConstView& weights, const Sub
 /// state lies apart from all three.
 void check_binding(const Binding& binding, const State& state, std::string_view name);
 
+/// The part of that which looks for shared memory alone.
+void check_places(const Binding& binding, const State& state, std::string_view name);
+
 /// Throws unless `given` has the tensors that the rule needs for these weights, in usable memory.
 void check_state(const State& given, const Rule& rule, const ConstView& weights,
                  const Precision& precision, std::string_view name);

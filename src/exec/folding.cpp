@@ -89,7 +89,7 @@ Extents Folding::extent() const {
   return sides;
 }
 
-View Folding::fold(const Array& array, const Subject& subject) const {
+std::optional<View> Folding::fold(const Array& array, const Subject& subject) const {
   check_array_rank(array.rank, subject);
   if (!std::ranges::equal(sides_of(array), axes(), {}, {}, &Axis::side)) {
     fail(subject, ": shape is ", shape_text(sides_of(array)), ", but the weights' is ",
@@ -104,15 +104,9 @@ View Folding::fold(const Array& array, const Subject& subject) const {
   for (int axis = 0; axis < rank_ && volume(sides) > 0; ++axis) {
     const Axis& own = axes_[axis];
     std::int64_t needed = 0;
-    if (own.side == 1 || (!__builtin_mul_overflow(strides[own.into], own.step, &needed) &&
-                          needed == array.strides[axis]))
-      continue;
-    fail(subject, ": with shape ", shape_text(sides_of(array)), " and strides ",
-         shape_text(std::span(array.strides).first(rank_)), ", its ", kAxisRoles[own.into],
-         " axes cannot be joined into one: axis ", axis, " would need ", own.step,
-         " times the stride ", strides[own.into],
-         "; they must be one run in memory, in the same order for the weights and all that is "
-         "bound to them");
+    if (own.side > 1 && (__builtin_mul_overflow(strides[own.into], own.step, &needed) ||
+                         needed != array.strides[axis]))
+      return {};
   }
   View view(array.data, array.dtype, folded_rank_, {}, {});
   std::copy_n(sides.end() - folded_rank_, folded_rank_, view.shape.begin());
@@ -120,20 +114,32 @@ View Folding::fold(const Array& array, const Subject& subject) const {
   return view;
 }
 
-View Folding::fold(const ConstView& view, const Subject& subject) const {
-  const View same(const_cast<void*>(view.data), view.dtype, view.rank, view.shape, view.strides);
-  if (!is_declared_ || (view.rank == 0 && view.data == nullptr)) return same;
+Array Folding::as_array(const ConstView& view, const Subject& subject) const {
   check_readable(view, subject, Float64::taken);
+  void* data = const_cast<void*>(view.data);
   if (view.rank != 1 || rank_ == 1 || view.size() != volume(extent())) {
-    return fold(Array(same.data, view.dtype, std::span(view.shape).first(view.rank),
-                      std::span(view.strides).first(view.rank)),
-                subject);
+    return {data, view.dtype, std::span(view.shape).first(view.rank),
+            std::span(view.strides).first(view.rank)};
   }
   std::array<std::int64_t, kMaxRank + 1> sides = {};
   std::ranges::transform(axes(), sides.begin(), &Axis::side);
-  Array dense(same.data, view.dtype, std::span(sides).first(rank_));
-  for (std::int64_t& stride : dense.strides) stride *= view.size() > 1 ? view.strides[0] : 1;
-  return fold(dense, subject);
+  Array array(data, view.dtype, std::span(sides).first(rank_));
+  for (std::int64_t& stride : array.strides) stride *= view.size() > 1 ? view.strides[0] : 1;
+  return array;
+}
+
+Array Folding::dense(void* data, DType dtype) const {
+  const Extents sides = extent();
+  const Extents strides = {sides[1] * sides[2], sides[2], 1};
+  Array array;
+  array.data = data;
+  array.dtype = dtype;
+  array.rank = rank_;
+  for (int axis = 0; axis < rank_; ++axis) {
+    array.shape[axis] = axes_[axis].side;
+    array.strides[axis] = axes_[axis].step * strides[axes_[axis].into];
+  }
+  return array;
 }
 
 Folding Folding::repeated(std::int64_t count) const {

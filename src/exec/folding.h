@@ -1,6 +1,8 @@
 // How the axes that a host declares become the [matrices, rows, columns] of a view.
 #pragma once
 
+#include <optional>
+
 #include "base/fail.h"
 #include "spanstep/array.h"
 
@@ -25,11 +27,14 @@ class Folding {
   [[nodiscard]] bool is_in_order() const;
   [[nodiscard]] std::span<const Axis> axes() const { return std::span(axes_).first(rank_); }
   [[nodiscard]] std::vector<std::int64_t> shape() const;
+  [[nodiscard]] Extents extent() const;
 
-  /// Both throw for another shape, or for strides that cannot be joined.
-  [[nodiscard]] View fold(const Array& array, const Subject& subject) const;
+  /// Empty for strides that cannot be joined. Throws for another shape.
+  [[nodiscard]] std::optional<View> fold(const Array& array, const Subject& subject) const;
   /// In place of an array, a view has its shape, or is flat and holds it in row-major order.
-  [[nodiscard]] View fold(const ConstView& view, const Subject& subject) const;
+  [[nodiscard]] Array as_array(const ConstView& view, const Subject& subject) const;
+  /// The array that folds into a dense row-major view.
+  [[nodiscard]] Array dense(void* data, DType dtype) const;
 
   /// For state that has `count` such arrays.
   [[nodiscard]] Folding repeated(std::int64_t count) const;
@@ -37,8 +42,6 @@ class Folding {
   [[nodiscard]] Folding collapsed(int folded_axis) const;
 
  private:
-  [[nodiscard]] Extents extent() const;
-
   std::array<Axis, kMaxRank + 1> axes_ = {};
   int rank_ = 0;
   int folded_rank_ = 1;

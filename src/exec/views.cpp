@@ -128,6 +128,18 @@ double rounded(double value, DType dtype) {
   return dtype == DType::bf16 ? to_float(to_bf16(single)) : to_float(to_f16(single));
 }
 
+void write_double(void* address, DType dtype, double value) {
+  const auto single = static_cast<float>(value);
+  if (dtype == DType::f64) {
+    *static_cast<double*>(address) = value;
+  } else if (dtype == DType::f32) {
+    *static_cast<float*>(address) = single;
+  } else {
+    *static_cast<std::uint16_t*>(address) =
+        dtype == DType::bf16 ? to_bf16(single).bits : to_f16(single).bits;
+  }
+}
+
 }  // namespace spanstep::internal
 
 namespace spanstep {

@@ -60,5 +60,7 @@ inline float read_element(const void* address, DType dtype) {
 
 /// The nearest value that the type holds, as a copy rounds: by way of float32.
 double rounded(double value, DType dtype);
+/// Writes one element, rounded in that way.
+void write_double(void* address, DType dtype, double value);
 
 }  // namespace spanstep::internal

@@ -2,18 +2,19 @@
 
 #include "base/names.h"
 #include "exec/views.h"
+#include "simd/array_copy.h"
 
 namespace spanstep::internal {
 
-void Bindings::add(bool gradient_is_writable) {
+void Bindings::add(const Operand& weights, bool gradient_is_writable) {
   const std::size_t id = bound_.size();
   make_room(entries_, id + 1);
   make_room(bound_, id + 1);
   memory_.add();
-  entries_.push_back({gradient_is_writable});
+  entries_.push_back({{weights}, gradient_is_writable});
   bound_.emplace_back().identity = hash_name(catalog_.params[id].name);
   bound_[id].id = id;
-  all_plain_ &= catalog_.params[id].binding.weights.data != nullptr;
+  all_plain_ &= weights.view().data != nullptr && !weights.is_copy();
   rebuild(id);
 }
 
@@ -30,33 +31,48 @@ void Bindings::follow(std::size_t param, std::function<Location()> locate) {
   all_plain_ = false;
 }
 
-void Bindings::relocate(std::span<const BoundParam> params) {
+void Bindings::refresh(std::span<const BoundParam> params) {
   if (all_plain_) return;
   for (const BoundParam& param : params) {
     const std::size_t id = param.id;
-    if (!entries_[id].locate) continue;
-    const Location now = entries_[id].locate();
-    const Parameter& own = catalog_.params[id];
-    set_weights(id, own.folding.fold(now.weights, {"weights", own.name}));
-    set_grad(id, own.folding.fold(now.gradient.view, {"gradient", own.name}),
-             now.gradient.writable);
+    if (entries_[id].locate) {
+      const Location now = entries_[id].locate();
+      bind(id, Use::weights, now.weights);
+      bind(id, Use::gradient, now.gradient.view, now.gradient.writable);
+    }
+    exchange_copy(operand(id, Use::weights), catalog_.params[id].folding, Direction::from_view,
+                  catalog_.isa);
   }
 }
 
 void Bindings::ready(std::span<BoundParam> params, bool to_move) {
   if (all_plain_) return;
-  relocate(params);
+  refresh(params);
   for (BoundParam& bound : params) {
     const Parameter& own = catalog_.params[bound.id];
     // Another rank's gradient may move it.
-    if (to_move && (!bound.is_idle() || catalog_.execution->is_sharded())) own.check_bound();
+    if (to_move && (!bound.is_idle() || catalog_.execution->is_sharded())) {
+      own.check_bound();
+      if (own.binding.output.rank > 0 && own.state.has_average_in(own.binding.weights)) {
+        fail(Subject{"weights", own.name},
+             ": they hold their average, and a step with an output cannot turn them back");
+      }
+    }
+    exchange_copy(operand(bound.id, Use::gradient), own.folding, Direction::from_view,
+                  catalog_.isa);
     if (own.binding.is_sparse)
       entries_[bound.id].sparse.merge(own.binding, catalog_.isa, own.name, bound);
   }
 }
 
+void Bindings::write_back(std::size_t param, Use use) {
+  if (all_plain_) return;
+  exchange_copy(operand(param, use), catalog_.params[param].folding, Direction::to_view,
+                catalog_.isa);
+}
+
 void Bindings::ready_for_zeros() {
-  relocate(bound_);
+  refresh(bound_);
   for (std::size_t id = 0; id < bound_.size(); ++id) {
     const Parameter& own = catalog_.params[id];
     if (own.binding.is_sparse) rebuild(id);  // From the sums back to the caller's values.
@@ -66,14 +82,8 @@ void Bindings::ready_for_zeros() {
   memory_.check_all();
 }
 
-void Bindings::set_grad(std::size_t param, const ConstView& gradient, bool writable) {
-  const Binding& old = catalog_.params[param].binding;
-  rebind(param, {old.weights, gradient, old.output});
-  entries_[param].gradient_is_writable = writable;
-}
-
-void Bindings::set_grad_rows(std::size_t param, std::span<const std::int64_t> rows,
-                             const Gradient& values) {
+void Bindings::bind_rows(std::size_t param, std::span<const std::int64_t> rows,
+                         const Gradient& values) {
   const Parameter& own = catalog_.params[param];
   const View& weights = own.binding.weights;
   const Subject subject = {"gradient", own.name};
@@ -92,51 +102,55 @@ void Bindings::set_grad_rows(std::size_t param, std::span<const std::int64_t> ro
   }
   const Binding binding = {weights, values.view, own.binding.output, true, rows.data()};
   entries_[param].sparse.prepare(catalog_.group_of(own).rule, binding, own.name);
-  rebind(param, binding);
+  check_binding(binding, own.state.tensors(), own.name);
+  const ConstView& view = values.view;
+  commit(param, Use::gradient,
+         Operand({const_cast<void*>(view.data), view.dtype, 2, view.shape, view.strides}), binding);
   entries_[param].gradient_is_writable = values.writable;
   all_plain_ = false;
 }
 
-void Bindings::set_output(std::size_t param, const View& output) {
-  Binding binding = catalog_.params[param].binding;
-  binding.output = output;
-  rebind(param, binding);
-  catalog_.execution->param_changed(param);
-}
-
-void Bindings::set_weights(std::size_t param, const View& weights) {
-  const View& old = catalog_.params[param].binding.weights;
-  const Subject subject = {"weights", catalog_.params[param].name};
-  check_writable(weights, subject, Float64::taken);
-  if (!same_shape(weights, old) || weights.dtype != old.dtype) {
-    fail(subject, ": the new view is ", name_of(weights.dtype), shape_text(weights),
-         ", but must stay ", name_of(old.dtype), shape_text(old));
-  }
-  move_weights(param, weights);
-}
-
 void Bindings::unbind_weights(std::size_t param) {
-  View none = catalog_.params[param].binding.weights;
-  none.data = nullptr;
-  move_weights(param, none);
+  Binding binding = catalog_.params[param].binding;
+  binding.weights.data = nullptr;
+  commit(param, Use::weights, Operand(binding.weights), binding);
   all_plain_ = false;
 }
 
-void Bindings::move_weights(std::size_t param, const View& weights) {
-  if (same_view(weights, catalog_.params[param].binding.weights)) return;
-  catalog_.params[param].binding.weights = weights;
-  memory_.move_weights(param);
-  rebuild(param);
+void Bindings::take(std::size_t param, Use use, const Operand& next) {
+  const Parameter& own = catalog_.params[param];
+  Binding binding = own.binding;
+  if (use == Use::weights) {
+    const Subject subject = {"weights", own.name};
+    check_writable(next.view(), subject, Float64::taken);
+    if (!same_shape(next.view(), binding.weights) || next.view().dtype != binding.weights.dtype) {
+      fail(subject, ": the new view is ", name_of(next.view().dtype), shape_text(next.view()),
+           ", but must stay ", name_of(binding.weights.dtype), shape_text(binding.weights));
+    }
+    binding.weights = next.view();
+  } else {
+    if (use == Use::gradient) binding = {binding.weights, next.view(), binding.output};
+    if (use == Use::output) binding.output = next.view();
+    check_binding(binding, own.state.tensors(), own.name);
+  }
+  commit(param, use, next, binding);
 }
 
-void Bindings::rebind(std::size_t param, const Binding& binding) {
+void Bindings::commit(std::size_t param, Use use, const Operand& next, const Binding& binding) {
   Parameter& own = catalog_.params[param];
-  check_binding(binding, own.state.tensors(), own.name);
-  if (same_view(binding.gradient, own.binding.gradient) &&
-      same_view(binding.output, own.binding.output) && !binding.is_sparse && !own.binding.is_sparse)
-    return;
+  const bool is_dense = !binding.is_sparse && !own.binding.is_sparse;
+  const bool is_same = same_view(binding.weights, own.binding.weights) &&
+                       same_view(binding.gradient, own.binding.gradient) &&
+                       same_view(binding.output, own.binding.output);
+  operand(param, use) = next;
+  all_plain_ &= !next.is_copy() && binding.output.rank == 0;
+  if (is_same && is_dense && !next.is_copy()) return;
   own.binding = binding;
-  memory_.rebind(param);
+  if (use == Use::weights) own.places.weights = next.place();
+  if (use == Use::gradient) own.places.gradient = next.place();
+  if (use == Use::output) own.places.output = next.place();
+  use == Use::weights ? memory_.move_weights(param) : memory_.rebind(param);
+  if (use == Use::output) catalog_.execution->param_changed(param);
   rebuild(param);
 }
 

@@ -14,8 +14,14 @@ void LossScaler::update(bool applied) {
   const FloatMode mode;
   check("loss scaler", fields_of(*this).append({{"scale", &scale, kScales},
                                                 {"good_steps", &good_steps, between(0, 0x1p62)}}));
-  if (applied && ++good_steps < growth_interval) return;
-  scale = std::clamp(scale * (applied ? growth_factor : backoff_factor), kScales.low, kScales.high);
+  // Batches that are bad at any scale drive it down, and where it is far below 1 gradients vanish
+  // in f16 with no refusal to tell of it. So it stops at a floor, and climbs back the sooner the
+  // lower it is.
+  constexpr double kFloor = 0x1p-14;
+  const double interval = static_cast<double>(growth_interval) * std::min(scale, 1.0);
+  if (applied && static_cast<double>(++good_steps) < interval) return;
+  scale = applied ? std::min(scale * growth_factor, kScales.high)
+                  : std::max(scale * backoff_factor, std::min(scale, kFloor));
   good_steps = 0;
 }
 

@@ -12,20 +12,36 @@ void MemoryMap::add() {
   check_views(id, !weights_moved_);
 
   RangeIndex fresh;
-  const RangeIndex::Handle weights = fresh.add(address_range(param.binding.weights), id, false);
-  for (const StateTensor& tensor : param.state.tensors().tensors()) {
-    if (tensor.view.data != nullptr) fresh.add(address_range(tensor.view), id, true);
-  }
+  const RangeIndex::Handle weights = fresh.add(address_range(param.places.weights), id, false);
+  std::vector<RangeIndex::Handle> state;
+  while (state.size() < param.state.tensors().tensors().size())
+    state.push_back(fresh.add({}, id, true));
   make_room(records_, id + 1);
   make_room(sorted_, 2 * (id + 1));
   index_.take_all(fresh);
-  records_.push_back({weights});
+  records_.push_back({weights, std::move(state)});
+  move_state(id);
+}
+
+void MemoryMap::make_room_for_state(std::size_t param, std::size_t tensors) {
+  std::vector<RangeIndex::Handle>& state = records_[param].state;
+  state.reserve(tensors);
+  while (state.size() < tensors) state.push_back(index_.add({}, param, true));
+}
+
+void MemoryMap::move_state(std::size_t param) {
+  const std::span<const StateTensor> tensors = catalog_.params[param].state.tensors().tensors();
+  for (std::size_t i = 0; i < records_[param].state.size(); ++i) {
+    const bool has_memory = i < tensors.size() && tensors[i].view.data != nullptr;
+    index_.move(records_[param].state[i],
+                has_memory ? address_range(tensors[i].view) : AddressRange());
+  }
   ++revision_;
-  rebind(id);
+  rebind(param);
 }
 
 void MemoryMap::move_weights(std::size_t param) {
-  index_.move(records_[param].weights, address_range(catalog_.params[param].binding.weights));
+  index_.move(records_[param].weights, address_range(catalog_.params[param].places.weights));
   ++revision_;
   weights_moved_ = true;
   all_checked_ = false;
@@ -51,7 +67,7 @@ void MemoryMap::check_free(const ConstView& view, std::string_view role, std::si
     if (entry.param == param) return;
     const Parameter& other = catalog_.params[entry.param];
     if (entry.is_state) return check_apart(view, other.state.tensors(), subject, other.name);
-    if (!against_weights || !overlaps(view, other.binding.weights)) return;
+    if (!against_weights || !overlaps(view, other.places.weights)) return;
     if (role != "weights")
       fail(subject, ": it shares memory with the ", Subject{"weights", other.name});
     fail(subject, ": they share memory with those of \"", other.name,
@@ -62,9 +78,10 @@ void MemoryMap::check_free(const ConstView& view, std::string_view role, std::si
 void MemoryMap::check_views(std::size_t param, bool against_weights) const {
   const Parameter& info = catalog_.params[param];
   check_binding(info.binding, info.state.tensors(), info.name);
-  check_free(info.binding.weights, "weights", param, against_weights);
-  check_free(info.binding.gradient, "gradient", param, against_weights);
-  check_free(info.binding.output, "output", param, against_weights);
+  if (info.has_copy()) check_places(info.places, info.state.tensors(), info.name);
+  check_free(info.places.weights, "weights", param, against_weights);
+  check_free(info.places.gradient, "gradient", param, against_weights);
+  check_free(info.places.output, "output", param, against_weights);
   for (const auto& [label, view] : info.state.tensors().tensors())
     check_free(view, label, param, against_weights);
 }
@@ -86,7 +103,7 @@ void MemoryMap::check_outputs(bool even_without_gradient) {
   if (outputs_checked_) return;
   using Entries = std::span<const RangeIndex::Entry>;
   const auto view_of = [&](std::size_t param, bool is_output) -> ConstView {
-    const Binding& binding = catalog_.params[param].binding;
+    const Binding& binding = catalog_.params[param].places;
     if (!is_output) return binding.gradient;
     return binding.gradient.rank > 0 || even_without_gradient ? binding.output : View();
   };

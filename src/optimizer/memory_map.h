@@ -18,6 +18,9 @@ class MemoryMap {
   /// For the catalog's last parameter. Throws, with nothing changed, if its memory is taken.
   void add();
   void move_weights(std::size_t param);
+  /// After the first, the second allocates nothing for a state of so many tensors.
+  void make_room_for_state(std::size_t param, std::size_t tensors);
+  void move_state(std::size_t param);
   /// Its gradient or its output has changed.
   void rebind(std::size_t param);
   void set_scratch(std::span<std::byte> scratch);
@@ -34,6 +37,7 @@ class MemoryMap {
  private:
   struct Record {
     RangeIndex::Handle weights;
+    std::vector<RangeIndex::Handle> state;
     std::uint64_t checked_at = 0;
   };
 

@@ -17,14 +17,20 @@ Parameter& find_param(Registry& registry, ParamId id) {
   return registry.catalog.params[registry.catalog.index_of(id)];
 }
 
-template <class ViewOrArray>
-View fold(const Parameter& param, const ViewOrArray& given, std::string_view role) {
-  if constexpr (std::is_same_v<ViewOrArray, Array>) {
-    if (given.rank == 0 && given.data == nullptr) return {};
-    if (!given.writable && role != "gradient")
-      fail(Subject{role, param.name}, ": the array is const");
-  }
-  return param.folding.fold(given, {role, param.name});
+using Use = Bindings::Use;
+
+void bind_array(Registry& registry, ParamId param, Use use, const Array& array) {
+  const std::size_t id = registry.catalog.index_of(param);
+  if (array.data == nullptr && use == Use::weights) return registry.bindings.unbind_weights(id);
+  if (array.data == nullptr && array.rank == 0) return registry.bindings.bind(id, use, ConstView());
+  registry.bindings.bind(id, use, array, array.writable);
+}
+
+template <class Given>
+void write_average(Registry& registry, ParamId param, const Given& out) {
+  registry.average(param, [&](const Parameter& own) {
+    return Operand().moved_to(out, own.folding, Operand::Access::write, {"average", own.name});
+  });
 }
 
 }  // namespace
@@ -59,8 +65,8 @@ RecipeGroups Optimizer::add_recipe(const Recipe& recipe, const Precision& precis
 
 ParamId Optimizer::add(GroupId group, std::string_view name, const View& weights,
                        const Gradient& gradient) {
-  return ParamId(registry_->add(registry_->catalog.index_of(group), name, weights, Folding(weights),
-                                gradient, nullptr));
+  return ParamId(registry_->add(registry_->catalog.index_of(group), name, Operand(weights),
+                                Folding(weights), gradient, nullptr));
 }
 
 ParamId Optimizer::add(RecipeGroups groups, std::string_view name, const View& weights,
@@ -72,8 +78,8 @@ ParamId Optimizer::add(RecipeGroups groups, std::string_view name, const View& w
 
 ParamId Optimizer::add(GroupId group, std::string_view name, const View& weights,
                        const Gradient& gradient, const State& state) {
-  return ParamId(registry_->add(registry_->catalog.index_of(group), name, weights, Folding(weights),
-                                gradient, &state));
+  return ParamId(registry_->add(registry_->catalog.index_of(group), name, Operand(weights),
+                                Folding(weights), gradient, &state));
 }
 
 ParamId Optimizer::add_array(GroupId group, std::string_view name, const Array& weights,
@@ -82,47 +88,42 @@ ParamId Optimizer::add_array(GroupId group, std::string_view name, const Array& 
   const Subject subject = {"weights", name};
   if (!weights.writable) fail(subject, ": they are const");
   const Folding folding(weights, axes, subject);
-  const View view = folding.fold(weights, subject);
+  const Operand operand = Operand().moved_to(weights, folding, Operand::Access::write, subject);
+  const View& view = operand.view();
   const Extents extent = extent_of(view);
   if (!takes_matrix_rule({.rank = view.rank, .rows = extent[1], .columns = extent[2]}))
     id = registry_->catalog.groups[id].partner.value_or(id);
-  return ParamId(registry_->add(id, name, view, folding, {}, nullptr));
+  return ParamId(registry_->add(id, name, operand, folding, {}, nullptr));
 }
 
 void Optimizer::set_grad(ParamId param, const Gradient& gradient) {
-  const View view = fold(find_param(*registry_, param), gradient.view, "gradient");
-  registry_->bindings.set_grad(std::size_t(param), view, gradient.writable);
+  registry_->bindings.bind(registry_->catalog.index_of(param), Use::gradient, gradient.view,
+                           gradient.writable);
 }
 
 void Optimizer::set_weights(ParamId param, const View& weights) {
-  const View view = fold(find_param(*registry_, param), weights, "weights");
-  registry_->bindings.set_weights(std::size_t(param), view);
+  registry_->bindings.bind(registry_->catalog.index_of(param), Use::weights, weights);
 }
 
 void Optimizer::set_output(ParamId param, const View& output) {
-  const View view = fold(find_param(*registry_, param), output, "output");
-  registry_->bindings.set_output(std::size_t(param), view);
+  registry_->bindings.bind(registry_->catalog.index_of(param), Use::output, output);
 }
 
 void Optimizer::set_grad_array(ParamId param, const Array& gradient) {
-  const View view = fold(find_param(*registry_, param), gradient, "gradient");
-  registry_->bindings.set_grad(std::size_t(param), view, gradient.writable);
+  bind_array(*registry_, param, Use::gradient, gradient);
 }
 
 void Optimizer::set_weights_array(ParamId param, const Array& weights) {
-  const std::size_t id = registry_->catalog.index_of(param);
-  if (weights.data == nullptr) return registry_->bindings.unbind_weights(id);
-  registry_->bindings.set_weights(id, fold(registry_->catalog.params[id], weights, "weights"));
+  bind_array(*registry_, param, Use::weights, weights);
 }
 
 void Optimizer::set_output_array(ParamId param, const Array& output) {
-  const View view = fold(find_param(*registry_, param), output, "output");
-  registry_->bindings.set_output(std::size_t(param), view);
+  bind_array(*registry_, param, Use::output, output);
 }
 
 void Optimizer::set_grad_rows(ParamId param, std::span<const std::int64_t> rows,
                               const Gradient& values) {
-  registry_->bindings.set_grad_rows(registry_->catalog.index_of(param), rows, values);
+  registry_->bindings.bind_rows(registry_->catalog.index_of(param), rows, values);
 }
 
 void Optimizer::follow(ParamId param, std::function<Location()> locate) {
@@ -173,11 +174,11 @@ void Optimizer::cancel(std::string_view reason) const noexcept {
 void Optimizer::zero_grad() { registry_->stepper.zero_grad(); }
 
 void Optimizer::average(ParamId param, const View& out) const {
-  registry_->average(param, [&](const Parameter& own) { return fold(own, out, "average"); });
+  write_average(*registry_, param, out);
 }
 
 void Optimizer::average_array(ParamId param, const Array& out) const {
-  registry_->average(param, [&](const Parameter& own) { return fold(own, out, "average"); });
+  write_average(*registry_, param, out);
 }
 
 void Optimizer::save(const std::filesystem::path& path, const SaveOptions& options) const {
@@ -233,7 +234,7 @@ const State& Optimizer::state(ParamId param) const {
     fail_as(ErrorCode::unsupported, Subject{"state", own.name},
             ": it is divided among the ranks; a checkpoint has it whole");
   }
-  own.state.wake();
+  own.state.expose();
   return own.state.tensors();
 }
 

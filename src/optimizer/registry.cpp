@@ -30,9 +30,10 @@ std::size_t Registry::add_groups(std::span<const Rule> rules, const Precision& p
   return first;
 }
 
-std::size_t Registry::add(std::size_t group, std::string_view name, const View& weights,
+std::size_t Registry::add(std::size_t group, std::string_view name, const Operand& operand,
                           const Folding& folding, const Gradient& gradient,
                           const State* host_state) {
+  const View& weights = operand.view();
   Group& owner = catalog.groups[group];
   const bool is_sharded = catalog.execution->is_sharded();
   check_name(name);
@@ -58,11 +59,15 @@ std::size_t Registry::add(std::size_t group, std::string_view name, const View& 
   const std::size_t id = catalog.params.size();
   make_room(owner.members, owner.members.size() + 1);
   stepper.make_room_for(id + 1);
-  catalog.params.push_back(
-      {std::string(name), group, folding, {weights, gradient.view}, std::move(state)});
+  catalog.params.push_back({std::string(name),
+                            group,
+                            folding,
+                            {weights, gradient.view},
+                            std::move(state),
+                            {operand.place(), gradient.view}});
   try {
     catalog.ids.emplace(catalog.params.back().name, id);
-    bindings.add(gradient.writable);
+    bindings.add(operand, gradient.writable);
   } catch (...) {
     catalog.ids.erase(name);
     catalog.params.pop_back();
@@ -74,14 +79,31 @@ std::size_t Registry::add(std::size_t group, std::string_view name, const View& 
 }
 
 void Registry::set_rule(std::size_t group, const Rule& rule) {
-  catalog.check_rule(group, rule);
-  adopt_rule(group, catalog.groups[group].spare = rule);
+  NextStates states;
+  prepare_rule(group, rule, states);
+  adopt_rule(group, catalog.groups[group].spare = rule, states);
 }
 
-void Registry::adopt_rule(std::size_t group, Rule& rule) {
+void Registry::prepare_rule(std::size_t group, const Rule& rule, NextStates& states) {
+  if (!catalog.check_rule(group, rule)) return;
+  for (const std::size_t id : catalog.groups[group].members) {
+    const Parameter& param = catalog.params[id];
+    ParamState next = param.state.reshaped(rule, param.binding.weights,
+                                           catalog.groups[group].precision, param.name);
+    bindings.memory().make_room_for_state(id, next.tensors().tensors().size());
+    states.emplace(id, std::move(next));
+  }
+}
+
+void Registry::adopt_rule(std::size_t group, Rule& rule, NextStates& states) {
   Group& target = catalog.groups[group];
   std::swap(target.rule, rule);
   for (const std::size_t id : target.members) {
+    if (const auto next = states.find(id); next != states.end()) {
+      catalog.params[id].state.adopt(std::move(next->second));
+      bindings.memory().move_state(id);
+      catalog.execution->param_changed(id);
+    }
     bindings.rebuild(id);
     stepper.change(rule, target.rule, catalog.params[id].binding.weights);
   }

@@ -10,6 +10,7 @@ namespace spanstep::internal {
 
 std::size_t Registry::checkpoint_bytes(const SaveOptions& options) {
   catalog.check_undamaged();
+  if (options.weights) bindings.refresh(bindings.bound());
   return checkpoint::Saver(catalog, options).bytes();
 }
 
@@ -20,7 +21,7 @@ void Registry::save_to(const SaveOptions& options, bool wants_copy, Open open) {
   std::optional<checkpoint::Saver> saver;
   catalog.execution->begin({"save", fields_of(bindable(options))}, [&] {
     catalog.check_undamaged();
-    if (options.weights) bindings.relocate(bindings.bound());
+    if (options.weights) bindings.refresh(bindings.bound());
     saver.emplace(catalog, options);
   });
   const auto write = [&] {
@@ -42,11 +43,13 @@ void Registry::save(std::span<std::byte> memory, const SaveOptions& options) {
 LoadReport Registry::load(const Source& source, const LoadOptions& options) {
   const FloatMode mode(FloatMode::keep);
   if (options.weights) {
-    bindings.relocate(bindings.bound());
+    bindings.refresh(bindings.bound());
     bindings.memory().check_all();
   }
   checkpoint::Loader loader(catalog, source, options);
   checkpoint::LoadPlan& plan = loader.plan();
+  NextStates states;
+  for (const auto& [id, rule] : plan.rules) prepare_rule(id, rule, states);
   catalog.execution->sync();
   catalog.execution->place_new_params(plan.rules);
 
@@ -58,8 +61,11 @@ LoadReport Registry::load(const Source& source, const LoadOptions& options) {
     }
   };
   mark(true);
-  for (auto& [id, rule] : plan.rules) adopt_rule(id, rule);
-  for (const auto& match : plan.matches) loader.fill(match);
+  for (auto& [id, rule] : plan.rules) adopt_rule(id, rule, states);
+  for (const auto& match : plan.matches) {
+    loader.fill(match);
+    if (options.weights) bindings.write_back(match.param, Bindings::Use::weights);
+  }
   catalog.options = plan.options;
   mark(false);
   return std::move(plan.report);

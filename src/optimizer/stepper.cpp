@@ -65,6 +65,8 @@ void Stepper::zero_grad() {
   bindings_.ready_for_zeros();
   reserve_scratch();
   zero_gradients(context_for({}), bindings_.bound());
+  for (const BoundParam& param : bindings_.bound())
+    bindings_.write_back(param.id, Bindings::Use::gradient);
 }
 
 StepReport Stepper::inspect(const StepContext& context, std::span<BoundParam> work, bool guards) {
@@ -158,13 +160,17 @@ StepReport Stepper::step(std::optional<ParamId> only, StepOptions step) {
   }
 
   for (BoundParam& part : work) {
-    if (!part.is_idle()) catalog_.params[part.id].state.begin_step(part);
+    Parameter& param = catalog_.params[part.id];
+    if (!part.is_idle()) param.state.begin_step(param.binding, part);
   }
   take_step(context, work);
   execution.publish(context);
   for (const BoundParam& whole : chosen) {
     if (!execution.steps(whole)) continue;
-    catalog_.params[whole.id].state.end_step();
+    Parameter& param = catalog_.params[whole.id];
+    param.state.end_step();
+    bindings_.write_back(
+        whole.id, param.binding.output.rank > 0 ? Bindings::Use::output : Bindings::Use::weights);
     execution.param_changed(whole.id);
     ++last_report.stepped;
   }

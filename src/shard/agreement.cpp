@@ -113,7 +113,8 @@ Sink describe_param(Sink sink, const Catalog& catalog, std::size_t id) {
                axis.into, " with the step ", axis.step);
   }
   for (const StateTensor& tensor : param.state.tensors().tensors())
-    sink.state("parameter ", id, " has ", tensor.name);
+    sink.state("parameter ", id, " has ", tensor.name,
+               param.state.holds(tensor.name) ? "" : ", not yet started");
   if (param.binding.output.rank > 0)
     sink.state("parameter ", id, " has an output, ", param.binding.output);
   return sink;

@@ -69,8 +69,8 @@ void Sharding::place_new_params(const NextRules& next) {
       const Parameter& param = catalog_.params[shard.param];
       const State tensors(next_rule(param, next), shard.of(param.binding.weights),
                           catalog_.group_of(param).precision);
-      parts[shard.param - first].push_back(
-          param.state.part_for(shard, tensors, rank(), param.name));
+      StatePart& part = parts[shard.param - first].emplace_back(StatePart{tensors, shard});
+      if (shard.rank == rank()) part.reserve(param.name);
       all.push_back(shard);
     }
     streams.resize(collective_.ranks());

@@ -162,5 +162,36 @@ TEST_CASE("null pointers are errors, and each thread has its own last one") {
         text(SPANSTEP_VERSION_MAJOR, '.', SPANSTEP_VERSION_MINOR, '.', SPANSTEP_VERSION_PATCH));
 }
 
+TEST_CASE("C sets a step count, takes a change as an array, and reads the average") {
+  Values weights = {1, 2};
+  Values gradient = {4, 8};
+  Values out(2);
+  const int64_t side = 2;
+  const auto array = [&](Values& values) {
+    return spanstep_array{values.data(), SPANSTEP_F32, 1, &side, nullptr};
+  };
+  const std::array arrays = {array(weights), array(gradient), array(out)};
+  const auto handle = create_optimizer();
+  spanstep_optimizer* optimizer = handle.get();
+  ok(spanstep_optimizer_add_group(optimizer, R"({"rule": "sgd", "lr": 1, "average_decay": 0.75})",
+                                  nullptr));
+  ok(spanstep_optimizer_add_array(optimizer, 0, "w", &arrays[0], nullptr, nullptr));
+  ok(spanstep_optimizer_set_grad_array(optimizer, 0, &arrays[1]));
+  ok(spanstep_optimizer_set_output_array(optimizer, 0, &arrays[2]));
+  refused(spanstep_optimizer_set_step_count(optimizer, 0, -1), "step count is -1");
+  ok(spanstep_optimizer_set_step_count(optimizer, 0, 100));
+  ok(spanstep_optimizer_step(optimizer, nullptr, nullptr));
+  int64_t stepped = 0;
+  int64_t steps = 0;
+  ok(spanstep_optimizer_stepped(optimizer, &stepped));
+  ok(spanstep_optimizer_get_state(optimizer, 0, nullptr, &steps));
+  CHECK((stepped == 1 && steps == 101 && out == Values{-4, -8} && weights == Values{1, 2}));
+  ok(spanstep_optimizer_average_array(optimizer, 0, &arrays[2]));
+  CHECK(out == Values{0, 0});
+  const spanstep_view view = spanstep_flat(weights.data(), SPANSTEP_F32, 2);
+  ok(spanstep_optimizer_average(optimizer, 0, &view));
+  CHECK(weights == Values{0, 0});
+}
+
 }  // namespace
 }  // namespace test

@@ -50,6 +50,12 @@ TEST_CASE("a host's transport gets no message larger than a bucket, and its fail
   ok(spanstep_optimizer_get_shards(optimizer, &shard, 1, &count));
   CHECK((count == 1 && shard.size[2] == 5000));
 
+  // A rank that cancels tells the others through the transport.
+  loopback.largest = 0;
+  ok(spanstep_optimizer_cancel(optimizer, "its batch is missing"));
+  CHECK(loopback.largest > 0);
+  ok(spanstep_optimizer_step(optimizer, nullptr, nullptr));
+
   loopback.result = 17;
   refused(spanstep_optimizer_step(optimizer, nullptr, nullptr), "returned 17", SPANSTEP_IO_ERROR);
   loopback.result = 0;

@@ -1,5 +1,8 @@
 #include "support/arrays.h"
 
+#include <numeric>
+
+#include "support/allocations.h"
 #include "support/c_api.h"
 #include "support/checkpoints.h"
 
@@ -79,6 +82,64 @@ TEST_CASE("checkpoints hold state in the declared shape, whatever the memory and
   }
 }
 
+TEST_CASE("weights, gradients, outputs and averages may each lie in another order") {
+  const std::vector<std::vector<int>> nestings = {{0, 1, 2, 3}, {0, 2, 3, 1}, {3, 0, 2, 1}};
+  for (const Rule& rule : {Rule(AdamW{.average_decay = 0.5}), Rule(Rmnp{.average_decay = 0.5})}) {
+    const Trial trial = {rule, {24, 30}};
+    Rig plain(trial);
+    plain.advance(0, trial.steps);
+    const Tensor expected(trial.shape);
+    plain.optimizer.average(plain.param, expected.view);
+    for (std::size_t i = 0; i < 9; ++i) {
+      CAPTURE(name_of(rule), i);
+      Block weights(kKernel, nestings[i / 3], trial.start());
+      Block gradient(kKernel, nestings[i % 3]);
+      Block other(kKernel, nestings[(i + 1) % 3]);
+      Optimizer optimizer;
+      const ParamId param = optimizer.add_array(optimizer.add_group(rule), "w", weights.array);
+      optimizer.set_grad_array(param, gradient.array);
+      for (int step = 0; step < trial.steps; ++step) {
+        gradient.set(trial.gradient(step));
+        optimizer.set_output_array(param, step == 1 ? other.array : Array());
+        optimizer.step();
+        if (step == 1) {
+          Values sum = weights.values();
+          std::ranges::transform(sum, other.values(), sum.begin(), std::plus());
+          weights.set(sum);
+        }
+        const Bytes file = saved(optimizer, {.weights = true});
+        weights.set(Values(720));
+        optimizer.load(file, {.weights = true});
+      }
+      CHECK(relative_error(weights.values(), plain.weights.values(), trial.start()) < 1e-5);
+      for (const Block* out : {&other, &weights}) {
+        optimizer.average_array(param, out->array);
+        CHECK(relative_error(out->values(), expected.values(), trial.start()) < 1e-5);
+      }
+      optimizer.zero_grad();
+      CHECK(gradient.memory == Values(720));
+    }
+  }
+}
+
+TEST_CASE("a slice with gaps on every axis steps, and nothing around it moves") {
+  Values memory(1000);
+  const Array weights(&memory[999], {2, 3, 2, 2, 3}, {-500, -100, -30, -10, -2});
+  Values gradient(72);
+  std::iota(gradient.begin(), gradient.end(), 1.0F);
+  Optimizer optimizer;
+  const ParamId param = optimizer.add_array(optimizer.add_group(Sgd{.lr = 1}), "w", weights);
+  optimizer.set_grad(param, gradient);
+  optimizer.step();
+  CHECK(count_allocations([&] { optimizer.step(); }) == 0);
+  Values expected(1000);
+  for (int i = 0; i < 72; ++i) {
+    expected[999 - i / 36 * 500 - i / 12 % 3 * 100 - i / 6 % 2 * 30 - i / 3 % 2 * 10 - i % 3 * 2] =
+        -2 * gradient[i];
+  }
+  CHECK(memory == expected);
+}
+
 TEST_CASE("a recipe's partner takes scalars, vectors and matrices with a side of 1") {
   Optimizer optimizer;
   const RecipeGroups groups = optimizer.add_recipe(recipes::RMNPGrouped{});
@@ -94,7 +155,7 @@ TEST_CASE("a recipe's partner takes scalars, vectors and matrices with a side of
   CHECK(optimizer.describe().find(R"("shape":[8,4,1,1])") != std::string::npos);
 }
 
-TEST_CASE("arrays that cannot be folded are refused, with the reason") {
+TEST_CASE("arrays that do not suit are refused, with the reason") {
   Values memory(4000);
   Optimizer optimizer;
   const GroupId group = optimizer.add_group(Muon{});
@@ -102,8 +163,8 @@ TEST_CASE("arrays that cannot be folded are refused, with the reason") {
     check_error([&] { optimizer.add_array(group, "w", array, axes); }, {"\"w\"", part});
   };
   const Array dense(memory.data(), {4, 3, 2, 2});
-  refuses({memory.data(), {4, 3, 2, 2}, {100, 10, 2, 1}}, {}, "fan-in axes cannot be joined");
-  refuses(dense, {{1}}, "fan-in axes cannot be joined");
+  refuses({memory.data(), {4, 3, 2, 2}, {100, 3, 2, 1}}, {}, "overlaps itself");
+  refuses({memory.data(), {4, 3, 2, 2}, {13, 10, 3, 1}}, {}, "may overlap itself");
   refuses(dense, {{4}}, "fan-out axis is 4, but it has rank 4");
   refuses(dense, {.stack = {-4}}, "axis 0 is named twice");
   refuses({std::as_const(memory).data(), {4, 3}}, {}, "const");
@@ -116,11 +177,9 @@ TEST_CASE("arrays that cannot be folded are refused, with the reason") {
         optimizer.set_grad_array(param, {&memory[100], {4, 12}});
       },
       {"shape is [4, 12]", "[4, 3, 2, 2]"});
-  check_error(
-      [&] {
-        optimizer.set_grad_array(param, {&memory[100], {4, 3, 2, 2}, {12, 1, 6, 3}});
-      },
-      {"gradient", "same order"});
+  optimizer.set_grad_array(param, {&memory[40], {4, 3, 2, 2}, {12, 1, 6, 3}});
+  check_error([&] { optimizer.zero_grad(); }, {"gradient", "shares memory with the weights"});
+  check_error([&] { optimizer.add_array(group, "tied", dense, {{1}}); }, {"tied weights"});
   CHECK(optimizer.param_count() == 1);
 }
 

@@ -62,8 +62,6 @@ TEST_CASE("schedule-free weights to evaluate are the mean of z") {
 TEST_CASE("what cannot be averaged, and options that contradict each other, are named") {
   Rig rig({AdamW{}, {4}});
   check_error([&] { average_of(rig); }, {"\"w\"", "average_decay is off"});
-  check_error([&] { rig.optimizer.set_rule(rig.group, AdamW{.average_decay = 0.9}); },
-              {"average_decay was null"});
   Rig averaged({AdamW{.average_decay = 0.9}, {4}});
   const View state = averaged.optimizer.state(averaged.param)["exp_avg"];
   check_error([&] { averaged.optimizer.average(averaged.param, state); },
@@ -97,9 +95,38 @@ TEST_CASE("the loss scale settles just below where float16 overflows") {
   }
   CHECK(skipped == 4 + 196 / 11);
   for (int step = 0; step < 200; ++step) scaler.update(false);
-  CHECK(scaler.scale == 0x1p-24);
+  CHECK(scaler.scale == 0x1p-14);
   refused(spanstep_loss_scale(R"({"backoff_factor": 1})", 1, &in_c, &good_steps),
           "backoff_factor is 1");
+}
+
+TEST_CASE("training goes on at once after any run of infinite batches") {
+  for (const int bad : {20, 38, 40, 200}) {
+    CAPTURE(bad);
+    Rig rig({.rule = Sgd{.lr = 1}, .shape = {1}, .gradient_type = DType::f16});
+    LossScaler scaler;
+    const auto step = [&](float gradient) {
+      const float scaled = gradient * static_cast<float>(scaler.scale);
+      scaler.update(rig.step({scaled}, {.grad_scale = 1 / scaler.scale}).applied);
+    };
+    for (int batch = 0; batch < bad; ++batch) step(INFINITY);
+    write(rig.weights.view, {0});
+    for (int batch = 0; batch < 100; ++batch) step(0.25F);
+    CHECK(rig.weights.values()[0] == -25);
+    for (int batch = 0; batch < 2000; ++batch) step(0);
+    CHECK(scaler.scale >= 1);
+  }
+}
+
+TEST_CASE("gradients that overflow float16 at a loss scale of 1 still train") {
+  LossScaler scaler;
+  int applied = 0;
+  for (int step = 0; step < 1000; ++step) {
+    const bool fits = 1e6 * scaler.scale < 65504;
+    scaler.update(fits);
+    applied += fits ? 1 : 0;
+  }
+  CHECK(applied > 970);
 }
 
 TEST_CASE("a constant schedule warms up and never ends") {

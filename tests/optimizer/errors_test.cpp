@@ -1,4 +1,5 @@
 #include <cmath>
+#include <set>
 
 #include "engine/definition.h"
 #include "engine/options.h"
@@ -141,6 +142,12 @@ TEST_CASE("state that cannot be allocated is an error") {
   check_error([&] { optimizer.add(group, "vast", flat(w.data(), 1LL << 42)); },
               {"state of \"vast\""}, ErrorCode::out_of_memory);
   CHECK(optimizer.param_count() == 0);
+}
+
+TEST_CASE("the suites that run over all rules leave none out") {
+  std::set<std::size_t> kinds;
+  for (const NamedRule& named : all_rules()) kinds.insert(named.rule.index());
+  CHECK(kinds.size() == std::variant_size_v<Rule>);
 }
 
 }  // namespace

@@ -1,9 +1,11 @@
 #include <cmath>
+#include <fstream>
 
 #include "engine/definition.h"
 #include "support/allocations.h"
 #include "support/c_api.h"
 #include "support/checkpoints.h"
+#include "support/scratch_folder.h"
 
 namespace test {
 namespace {
@@ -114,6 +116,40 @@ TEST_CASE("C takes sparse rows") {
   ok(spanstep_optimizer_step(optimizer.get(), nullptr, nullptr));
   CHECK(weights == Values{0, 0, 0, 0, -11, -22});
 }
+
+// The sanitizers write memory of their own for each allocation.
+#if defined(__linux__) && !defined(SPANSTEP_SANITIZED)
+std::int64_t resident_kilobytes() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmRSS:") continue;
+  std::int64_t kilobytes = 0;
+  REQUIRE(status >> kilobytes);
+  return kilobytes;
+}
+
+TEST_CASE("a table's state is resident only around the rows that have stepped, also after a load") {
+  constexpr std::int64_t kRows = 100000;  // With 51 MB of state.
+  const ScratchFolder folder;
+  Values table(kRows * 64);
+  Rows rows(100);
+  for (std::int64_t i = 0; i < 100; ++i) rows[i] = 997 * i;
+  const Values values(100 * 64, 1);
+  for (const bool resumes : {false, true}) {
+    const std::int64_t before = resident_kilobytes();
+    Optimizer optimizer({.threads = 1});
+    const ParamId param =
+        optimizer.add(optimizer.add_group(AdamW{}), "table", matrix(table.data(), kRows, 64));
+    if (resumes) optimizer.load(folder.path / "state");
+    optimizer.set_grad_rows(param, rows, matrix(values.data(), 100, 64));
+    optimizer.step();
+    const Values moment = read(optimizer.state(param)["exp_avg"].slice(0, 997, 2));
+    CHECK((std::abs(moment[63] - (resumes ? 0.19 : 0.1)) < 1e-6 && moment[64] == 0));
+    if (!resumes) optimizer.save(folder.path / "state");
+    CHECK(resident_kilobytes() - before < 6000);
+  }
+}
+#endif
 
 }  // namespace
 }  // namespace test

@@ -183,5 +183,37 @@ TEST_CASE("a whole run with arrays, averages and a frozen parameter is one file,
   });
 }
 
+TEST_CASE("state that starts, ends or changes its type has the same bits, sharded or not") {
+  const Shape shape = {300, 250};
+  const auto run = [&](const std::function<Optimizer()>& make, const Rule& first,
+                       const Rule& second) {
+    const Tensor gradient(shape, coarse(gaussian(count_of(shape), 2)));
+    Bytes file;
+    for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+      const Tensor weights(shape, gaussian(count_of(shape), 1), dtype);
+      Optimizer optimizer = make();
+      const GroupId group = optimizer.add_group(first);
+      const ParamId param = optimizer.add(group, "w", weights.view, gradient.view);
+      if (file.empty()) optimizer.set_step_count(param, 10);
+      if (!file.empty())
+        optimizer.load(file, {.keep_options = dtype == DType::f16, .weights = true});
+      optimizer.step();
+      optimizer.set_rule(group, second);
+      optimizer.step();
+      optimizer.average(param, weights.view);
+      file = saved(optimizer, {.weights = true});
+    }
+    return file;
+  };
+  for (const auto& rules :
+       {std::pair<Rule, Rule>(Sgd{}, Sgd{.momentum = 0.5, .average_decay = 0.5}),
+        std::pair<Rule, Rule>(ScheduleFreeAdamW{.lr = 0.1}, ScheduleFreeAdamW{})}) {
+    const Bytes alone = run([] { return Optimizer(); }, rules.first, rules.second);
+    on_ranks(2, [&](const Rank& rank) {
+      CHECK(bool(run([&] { return rank.make_optimizer({}); }, rules.first, rules.second) == alone));
+    });
+  }
+}
+
 }  // namespace
 }  // namespace test

@@ -17,8 +17,11 @@ class Definition<AdEMAMix> final : public TypedRule<AdEMAMix, ElementRule> {
                                      {"warmup_steps", &rule.warmup_steps}});
   }
 
-  StateSpecs state(const AdEMAMix& /*rule*/, int /*rank*/) const override {
-    return {kFirstMoment, kSecondMoment, StateSpec{"exp_avg_slow"}};
+  StateSpecs state(const AdEMAMix& rule, int /*rank*/) const override {
+    // Its authors' code keeps no fast momentum where beta1 is 0.
+    const StateSpec fast = {
+        .name = "exp_avg", .alias = "exp_avg_fast", .is_unused = rule.beta1 == 0};
+    return {fast, kSecondMoment, StateSpec{"exp_avg_slow"}};
   }
 
   void set_scalars(const AdEMAMix& rule, const StepNumber& step,

@@ -29,7 +29,8 @@ class Definition<ScheduleFreeAdamW> final : public TypedRule<ScheduleFreeAdamW, 
     return {StateSpec{.name = "exp_avg_sq", .is_square = true},
             StateSpec{.name = "z",
                       .storage = StateSpec::Storage::precise,
-                      .start = StateSpec::Start::weights},
+                      .start = StateSpec::Start::weights,
+                      .witness = "weight_sum"},
             number("lr_max"), number("weight_sum")};
   }
 
