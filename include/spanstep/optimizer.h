@@ -74,6 +74,7 @@ struct SaveOptions {
 
 struct LoadOptions {
   /// Loads the parameters that match and reports the others, instead of refusing the checkpoint.
+  /// With `weights`, one whose state alone does not match gets its weights, and a new state.
   bool partial = false;
   /// Keeps this optimizer's options and its groups', instead of restoring the saved ones.
   bool keep_options = false;
@@ -95,7 +96,7 @@ struct LoadReport {
   };
 
   std::int64_t loaded = 0;
-  std::vector<Omission> left_out = {};
+  std::vector<Omission> left_out = {};  ///< Also names those whose state was reset.
   std::vector<Change> changed = {};
   Metadata metadata = {};
 };
@@ -193,8 +194,8 @@ class SPANSTEP_API Optimizer {
   /// Makes steps write the parameter's change (decay included) to `output` and leave its weights
   /// alone; `{}` ends that. `output` may be the gradient's own view.
   void set_output(ParamId param, const View& output);
-  /// The same three for arrays, which have the shape and the order in memory of the one that was
-  /// registered. `{}` unbinds.
+  /// The same three for arrays, which have the shape of the one that was registered. One in another
+  /// order in memory is copied in each step. `{}` unbinds.
   void set_grad_array(ParamId param, const Array& gradient);
   void set_weights_array(ParamId param, const Array& weights);
   void set_output_array(ParamId param, const Array& output);
@@ -211,9 +212,11 @@ class SPANSTEP_API Optimizer {
   void set_threads(int threads);
 
   /// Replaces all of a group's options: those that `rule` leaves out return to their defaults. The
-  /// kind of rule and the shapes of its state must stay.
+  /// kind of rule must stay. State that the options add starts anew and state that they drop is
+  /// lost, but no tensor may change its shape or type.
   void set_rule(GroupId group, const Rule& rule);
-  /// The number of steps that the state has been through.
+  /// The number of steps that the state has been through. Fresh state still starts from the
+  /// weights.
   void set_step_count(ParamId param, std::int64_t steps);
   /// Replaces all options. To keep some, start from `options()`.
   void set_options(const OptimizerOptions& options);
@@ -254,7 +257,8 @@ class SPANSTEP_API Optimizer {
   void zero_grad();
 
   /// Writes the weights to evaluate: their average under `average_decay`, or a schedule-free
-  /// rule's. `out` may be the weights' own view, once training has ended.
+  /// rule's. `out` may be the weights' own view. A schedule-free rule's next step then turns them
+  /// back; under `average_decay`, training would go on from the average.
   void average(ParamId param, const View& out) const;
   void average_array(ParamId param, const Array& out) const;
 
@@ -289,7 +293,7 @@ class SPANSTEP_API Optimizer {
   [[nodiscard]] GroupId group(ParamId param) const;
   [[nodiscard]] std::int64_t step_count(ParamId param) const;
   /// An array's is in the shape of its matrices. Not of a sharded optimizer, where no rank has it
-  /// whole.
+  /// whole. A tensor's view lasts until new options drop that tensor.
   [[nodiscard]] const State& state(ParamId param) const;
   /// Who steps what; empty unless sharded. The next collective call fixes it for the parameters
   /// that are registered by then.
