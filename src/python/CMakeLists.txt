@@ -12,11 +12,6 @@ endif()
 if(spanstep_ROOT) # Where the static library of this same checkout is installed already.
   find_package(spanstep CONFIG REQUIRED)
 else()
-  find_package(OpenMP COMPONENTS CXX)
-  if(NOT OpenMP_CXX_FOUND)
-    message(WARNING "This compiler has no OpenMP, so spanstep will use one thread, except in JAX.")
-    set(SPANSTEP_OPENMP OFF)
-  endif()
   add_subdirectory(${library} library EXCLUDE_FROM_ALL)
 endif()
 

@@ -59,13 +59,17 @@ class LutOptions(Runtime, total=False):
     codebook_dtype: Literal["f16", "f32"]
 
 
-class KvOptions(Runtime, total=False):
+class KvOptions(TypedDict, total=False):
+    """Its two strings are untyped, so that a `dict[str, int]` of widths can be passed by `**`."""
+
+    threads: int
+    isa: Any
     key_bits: int
     value_bits: int
     page_tokens: int
     sink_tokens: int
     value_dim: int
-    open_dtype: Literal["f32", "bf16", "f16"]
+    open_dtype: Any
     draft_tokens: int
     window_tokens: int
     soft_cap: float
