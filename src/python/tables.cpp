@@ -76,7 +76,9 @@ std::string leaf_layout(const std::string& group, const std::string& name,
   const Rule rule = parse_rule({"group", group.c_str()}, precision);
   const Subject subject = {"weights", name};
   const Array array(nullptr, static_cast<DType>(dtype), shape);
-  const View view = Folding(array, {fan_out, stack}, subject).fold(array, subject);
+  const std::optional<View> folded = Folding(array, {fan_out, stack}, subject).fold(array, subject);
+  if (!folded) fail(subject, ": its axes of each kind (stack, fan-out, fan-in) must be neighbors");
+  const View& view = *folded;
   check_fit(rule, view, name);
   Json::Array sides;
   Json::Array strides;

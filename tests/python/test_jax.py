@@ -195,6 +195,10 @@ def test_route_overrides():
     muon = chosen(tx, params, "muon")
     assert muon["head.kernel"] == muon["Embed_0.embedding"] == "[50, 64]" and len(muon) == 6
     assert list(chosen(tx, params, "lion")) == ["Conv_0.kernel"]
+    routes["Conv_0.kernel"] = {"fan_out": 1}
+    with pytest.raises(ValueError, match="Conv_0.kernel.*must be neighbors"):
+        tx.init(params)
+    del routes["Conv_0.kernel"]
     routes["gate.bias"] = True
     with pytest.raises(ValueError, match='route returned True for "gate.bias"'):
         tx.init(params)
