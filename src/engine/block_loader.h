@@ -6,6 +6,13 @@
 
 namespace spanstep::internal {
 
+/// The output function of SplitMix64.
+constexpr std::uint64_t scramble(std::uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
+  return x ^ (x >> 31);
+}
+
 /// Sums for statistics, by worker and parameter.
 struct ChangeTable {
   kernels::ChangeSums* sums = nullptr;  ///< Null if none are wanted.
@@ -42,6 +49,9 @@ struct WorkerScratch {
 /// Which of the caller's operands a kernel touches. `inputs` reads both, and writes neither.
 enum class Touch { gradient, weights, inputs, all };
 
+/// A step has one such pass over each element.
+inline bool moves_weights(Touch touch) { return touch == Touch::weights || touch == Touch::all; }
+
 class BlockLoader {
  public:
   /// For a gradient of any type, and the weights and an output.
@@ -69,8 +79,7 @@ class BlockLoader {
     for (Extents at = box.first; at[0] < box.first[0] + box.size[0]; ++at[0]) {
       kernels::Block& block = open(param, at, at, box.size, touch);
       body(block, at[0]);
-      const bool writes = touch == Touch::weights || touch == Touch::all;
-      if (writes && param.target.strides[2] != 1) close(param, at, block);
+      if (moves_weights(touch) && param.target.strides[2] != 1) close(param, at, block);
     }
   }
 

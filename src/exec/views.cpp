@@ -61,7 +61,8 @@ void check_readable(const ConstView& view, const Subject& subject, Float64 float
   if (view.size() == 0) return;
   if (view.data == nullptr) fail(subject, ": data is a null pointer");
   if (reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0) {
-    fail(subject, ": data is not aligned to its ", size_of(view.dtype), "-byte elements");
+    fail(subject, ": data is not aligned to its ", size_of(view.dtype),
+         "-byte elements; copy it to memory that is");
   }
   std::int64_t span = 1;
   for (int axis = 0; axis < view.rank; ++axis) {
@@ -119,6 +120,25 @@ double read_double(const void* address, DType dtype) {
       return *static_cast<const double*>(address);
   }
   __builtin_unreachable();
+}
+
+double rounded(double value, DType dtype) {
+  if (dtype == DType::f64) return value;
+  const auto single = static_cast<float>(value);
+  if (dtype == DType::f32) return single;
+  return dtype == DType::bf16 ? to_float(to_bf16(single)) : to_float(to_f16(single));
+}
+
+void write_double(void* address, DType dtype, double value) {
+  const auto single = static_cast<float>(value);
+  if (dtype == DType::f64) {
+    *static_cast<double*>(address) = value;
+  } else if (dtype == DType::f32) {
+    *static_cast<float*>(address) = single;
+  } else {
+    *static_cast<std::uint16_t*>(address) =
+        dtype == DType::bf16 ? to_bf16(single).bits : to_f16(single).bits;
+  }
 }
 
 }  // namespace spanstep::internal

@@ -10,6 +10,7 @@ SPANSTEP_INLINE std::int64_t lines_ahead(const Block& block) { return 1 + 512 / 
 
 /// m <- ema(m, g), work = ema(m, g). Moves 12 bytes a value.
 double load_momentum(const Block& block) {
+  SPANSTEP_ASSERT(block.gradient.step == 1 && block.work.stride >= block.length);
   const auto s = block.scalars->own<MuonScalars>();
   const std::int64_t ahead = lines_ahead(block);
   Wide squares;
@@ -26,6 +27,7 @@ double load_momentum(const Block& block) {
 
 /// Moves 8 bytes a value.
 void apply_work(const Block& block, float scale) {
+  SPANSTEP_ASSERT(block.target.step == 1 && block.work.stride >= block.length);
   const auto s = block.scalars->own<MuonScalars>();
   const std::int64_t ahead = lines_ahead(block);
   walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
