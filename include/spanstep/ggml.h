@@ -171,7 +171,8 @@ inline void add_parameter(Optimizer& optimizer, RecipeGroups groups, const ggml_
       is_factor ? node->ne[0] : ggml_nelements(node) / std::max<std::int64_t>(rows, 1);
   const Role role =
       is_table || to_partner || ggml_nelements(node) == 0 ? Role::partner : Role::by_shape;
-  const bool is_hidden = internal::takes_matrix_rule({role, weights.rank, least_rank, rows, columns});
+  const bool is_hidden =
+      internal::takes_matrix_rule({role, weights.rank, least_rank, rows, columns});
   optimizer.add_array(is_hidden ? groups.matrix : groups.partner, node->name, weights, axes);
 }
 

@@ -150,7 +150,7 @@ TEST_CASE("options that cannot be taken leave the state as it is") {
       with_allocation_limit(allowed, [&] { rig.optimizer.set_rule(rig.group, averaged); });
       break;
     } catch (const std::exception&) {
-      REQUIRE(bool(saved(rig.optimizer) == before));
+      REQUIRE((allowed < 100 && saved(rig.optimizer) == before));
     }
   }
   rig.optimizer.set_rule(rig.group, rig.trial.rule);
