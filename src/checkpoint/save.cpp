@@ -46,13 +46,10 @@ void Saver::add(const std::string& name, const safetensors::Entry& entry, const 
 
 void Saver::add_metadata(const Catalog& catalog, const SaveOptions& options) {
   Json::Array groups;
-  for (std::size_t id = 0; id < catalog.groups.size(); ++id) {
-    groups.push_back(rule_json(catalog.groups[id].rule, catalog.groups[id].precision));
-  }
+  for (const Group& group : catalog.groups) groups.push_back(rule_json(group.rule, group.precision));
   Json::Object params;
-  for (std::size_t id = 0; id < catalog.params.size(); ++id) {
-    params[catalog.params[id].name] = {static_cast<std::int64_t>(catalog.params[id].group)};
-  }
+  for (const Parameter& param : catalog.params)
+ params[param.name] = {static_cast<std::int64_t>(param.group)};
   Json::Array keys;
   for (const auto& [key, value] : options.metadata) {
     check_text(key, "save: a key of the metadata");

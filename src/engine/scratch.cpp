@@ -38,7 +38,7 @@ Scratch ScratchNeeds::carve(std::span<std::byte> memory, int workers) const {
   check(memory, workers);
   Arena arena(memory.data());
   Scratch scratch = carve(arena, workers);
-  scratch.arena = std::move(arena);
+  std::swap(scratch.arena, arena);
   return scratch;
 }
 

@@ -10,12 +10,9 @@ using namespace internal;
 std::string Optimizer::describe() const {
   const Catalog& catalog = registry_->catalog;
   Json::Array groups;
-  for (std::size_t id = 0; id < catalog.groups.size(); ++id) {
-    groups.push_back(rule_json(catalog.groups[id].rule, catalog.groups[id].precision));
-  }
+  for (const Group& group : catalog.groups) groups.push_back(rule_json(group.rule, group.precision));
   Json::Array params;
-  for (std::size_t id = 0; id < catalog.params.size(); ++id) {
-    const Parameter& param = catalog.params[id];
+  for (const Parameter& param : catalog.params) {
     const View& weights = param.binding.weights;
     Json::Array shape;
     for (const std::int64_t side : param.folding.shape()) shape.push_back({side});
