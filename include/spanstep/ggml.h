@@ -169,8 +169,10 @@ inline void add_parameter(Optimizer& optimizer, RecipeGroups groups, const ggml_
   const std::int64_t rows = weights.shape[axes.fan_out[0]];
   const std::int64_t columns =
       is_factor ? node->ne[0] : ggml_nelements(node) / std::max<std::int64_t>(rows, 1);
+  const Role role =
+      is_table || to_partner || ggml_nelements(node) == 0 ? Role::partner : Role::by_shape;
   const bool is_hidden =
-      weights.rank >= least_rank && rows > 1 && columns > 1 && !is_table && !to_partner;
+      internal::takes_matrix_rule({role, weights.rank, least_rank, rows, columns});
   optimizer.add_array(is_hidden ? groups.matrix : groups.partner, node->name, weights, axes);
 }
 
