@@ -454,14 +454,21 @@ typedef struct spanstep_kv spanstep_kv;
 /* Options: kv_heads and head_dim, which are required; key_bits, value_bits, page_tokens,
  * sink_tokens, value_dim, open_dtype, draft_tokens, window_tokens, soft_cap, threads, isa. */
 SPANSTEP_API spanstep_status spanstep_kv_create(const char* options, spanstep_kv** out);
-/* The fork shares the closed pages and has the same executor. The two may then run on different
- * threads, and be destroyed in any order. */
+/* The fork shares the cache's memory until one of them grows, and has the same executor. The two
+ * may then run on different threads, and be destroyed in any order. */
 SPANSTEP_API spanstep_status spanstep_kv_fork(const spanstep_kv* kv, spanstep_kv** out);
 SPANSTEP_API void spanstep_kv_destroy(spanstep_kv* kv);
 SPANSTEP_API spanstep_status spanstep_kv_set_executor(spanstep_kv* kv,
                                                       const spanstep_executor* executor);
 /* Caches that share scratch must not run at the same time. */
 SPANSTEP_API spanstep_status spanstep_kv_share_scratch(spanstep_kv* kv, const spanstep_kv* other);
+/* Observes, appends and attends, with the shapes of those three calls, for any number of new
+ * tokens. Each query sees what it would have seen had the tokens come one at a time. After an
+ * error, the cache and out are as they were. */
+SPANSTEP_API spanstep_status spanstep_kv_extend(spanstep_kv* kv, const spanstep_view* queries,
+                                                const spanstep_view* keys,
+                                                const spanstep_view* values, double scale,
+                                                const spanstep_view* out);
 /* keys: [kv_heads, tokens, head_dim]; values: [kv_heads, tokens, value_dim]. */
 SPANSTEP_API spanstep_status spanstep_kv_append(spanstep_kv* kv, const spanstep_view* keys,
                                                 const spanstep_view* values);

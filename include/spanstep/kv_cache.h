@@ -32,9 +32,10 @@ struct KvOptions {
   Executor* executor = nullptr;  ///< Used in place of OpenMP and `threads`. Not owned.
   std::int64_t value_dim = 0;    ///< The width of the values, where it is not `head_dim`.
   /// The type of the tokens that are not quantized: the sinks and the newest. 16 bits halve their
-  /// memory, and lose nothing of a model that computes in that type.
+  /// memory, and lose nothing of a model that computes in that type. For any other, prefer f16.
   DType open_dtype = DType::f32;
-  /// A page closes once this many tokens follow it, so that so many can be taken back without loss.
+  /// A page closes once this many tokens follow it. So a query sees at least so many unquantized,
+  /// and a draft of that length can be taken back without cutting a page.
   std::int64_t draft_tokens = 32;
   /// A query sees this many tokens, its own included, and the sinks. Older pages are freed, but
   /// tokens keep their numbers. 0 is no window.
@@ -51,12 +52,21 @@ class SPANSTEP_API KvCache {
   KvCache& operator=(KvCache&& other) noexcept;
   ~KvCache();
 
-  /// A cache with the same tokens, statistics and options, which shares the closed pages but no
-  /// scratch. The two may then run on different threads, if their executor allows that.
+  /// A cache with the same tokens, statistics and options. The two share their memory, but for
+  /// scratch, until one of them grows: it then copies the open page and the statistics. They may
+  /// run on different threads, if their executor allows that.
   [[nodiscard]] KvCache fork() const;
 
+  /// One layer's attention for n new tokens: `observe`, `append` and `attend` in one call, with
+  /// their shapes and limits. Each query sees what it would have seen had the tokens come one at a
+  /// time. `out` may share memory with the inputs. After an error, the cache and `out` are as they
+  /// were.
+  void extend(const ConstView& queries, const ConstView& keys, const ConstView& values,
+              double scale, const View& out);
+
   /// [kv_heads, tokens, head_dim] and [kv_heads, tokens, value_dim], finite and below 1e18 in size.
-  /// How tokens are divided among calls makes no difference to their codes.
+  /// It closes pages at once, so the queries of a long prompt would then see even their nearest
+  /// tokens quantized. `extend` avoids that.
   void append(const ConstView& keys, const ConstView& values);
 
   /// Takes queries as `attend` does, below 1e15 in size. The keys of pages that close afterwards
@@ -76,7 +86,9 @@ class SPANSTEP_API KvCache {
   /// Decodes as many tokens as the views hold, from `first_token` on.
   void read(std::int64_t first_token, const View& keys, const View& values);
 
-  /// Keeps the first `tokens`, which read as they did, now and later.
+  /// Keeps the first `tokens`, which read as they did and are never quantized again. Keeping none
+  /// gives a new cache. Any other cut forgets the observed queries only if it takes more than
+  /// `draft_tokens` and leaves fewer than `page_tokens`.
   void truncate(std::int64_t tokens);
 
   /// The file is replaced in one go. `memory` has `saved_bytes()` bytes.

@@ -9,9 +9,10 @@
 
 namespace spanstep::internal {
 
-Buffer::Buffer(std::size_t bytes, const Subject& purpose, Fill fill) {
+Buffer::Buffer(std::size_t bytes, const Subject& purpose, Fill fill, Alignment widest) {
   constexpr std::size_t kHugePage = std::size_t{2} << 20;
-  const std::size_t alignment = bytes >= kHugePage ? kHugePage : kCacheLine;
+  const std::size_t alignment =
+      widest == Alignment::huge_page && bytes >= kHugePage ? kHugePage : kCacheLine;
   std::size_t room = bytes + alignment;
   owner_.reset(::operator new(room, std::nothrow));
   if (!owner_) fail_as(ErrorCode::out_of_memory, "no memory for ", bytes, " bytes of ", purpose);

@@ -31,9 +31,12 @@ class Buffer {
   Buffer() = default;
   /// Pages that nobody writes do not become resident.
   enum class Fill { zeros, none };
+  /// From 2 MiB on, `huge_page` streams faster, but takes 2 MiB more of address space.
+  enum class Alignment { huge_page, cache_line };
 
   /// Throws `out_of_memory`, naming `purpose`.
-  Buffer(std::size_t bytes, const Subject& purpose, Fill fill = Fill::zeros);
+  Buffer(std::size_t bytes, const Subject& purpose, Fill fill = Fill::zeros,
+         Alignment widest = Alignment::huge_page);
 
   void zero() const;
 

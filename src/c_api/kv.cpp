@@ -50,6 +50,15 @@ spanstep_status spanstep_kv_share_scratch(spanstep_kv* kv, const spanstep_kv* ot
   return with_cache(kv, [&](KvCache& c) { c.share_scratch(required(other, "other").cache); });
 }
 
+spanstep_status spanstep_kv_extend(spanstep_kv* kv, const spanstep_view* queries,
+                                   const spanstep_view* keys, const spanstep_view* values,
+                                   double scale, const spanstep_view* out) {
+  return with_cache(kv, [&](KvCache& c) {
+    c.extend(view_of(queries, "queries"), view_of(keys, "keys"), view_of(values, "values"), scale,
+             view_of(out, "out"));
+  });
+}
+
 spanstep_status spanstep_kv_observe(spanstep_kv* kv, const spanstep_view* queries) {
   return with_cache(kv, [&](KvCache& c) { c.observe(view_of(queries, "queries")); });
 }

@@ -1,4 +1,4 @@
-// Closes one head of a page. docs/kv-cache.md gives the reason for each step.
+// Quantizes one head of a page. docs/kv-cache.md gives the reason for each step.
 #pragma once
 
 #include "kv/page.h"
@@ -12,34 +12,36 @@ class Encoder {
   Encoder(Arena& arena, const PageFormat& format, const QueryStatistics& queries,
           std::int64_t most_tokens);
 
-  /// [dim, padded tokens], to be filled before `encode`.
-  [[nodiscard]] kernels::KvRows input(Side side) const {
-    return {inputs_[side], width_, format_.dims[side]};
-  }
+  /// [dim, width]. Before `encode`, fill it with a column for each token, and then with zeros.
+  [[nodiscard]] FloatMatrix input(Side side) const { return inputs_[side]; }
 
-  /// The page is new.
+  /// Writes one head's keys and values into a new page.
   void encode(const Page& page, std::int64_t head) const;
 
  private:
-  /// Puts the channels' means in `means_` and their deviations in `factors_`.
-  void spread_channels(const kernels::KvRows& x, std::int64_t tokens, std::int64_t left_out) const;
-  [[nodiscard]] std::int64_t find_outstanding(std::int64_t head, std::int64_t tokens) const;
-  void fit_channels(const kernels::KvLane& lane, const kernels::KvRows& x, std::int64_t outstanding,
+  /// Fills `means_` and `deviations_` from the first `tokens`, without the one that is `left_out`.
+  void measure_channels(ConstFloatMatrix x, std::int64_t tokens, std::int64_t left_out) const;
+  [[nodiscard]] std::int64_t find_outlier(std::int64_t head, std::int64_t tokens) const;
+  /// Stores the channels' means and scales, and leaves them in `means_` and `inverse_scales_`.
+  void fit_channels(const kernels::PackedHead& packed, ConstFloatMatrix x, std::int64_t outlier,
                     float power) const;
-  void keep_outstanding(const kernels::KvLane& lane, const kernels::KvRows& x,
-                        std::int64_t token) const;
-  [[nodiscard]] kernels::Feedback weigh_errors(std::int64_t head) const;
-  void encode_lane(const kernels::KvLane& lane, std::int64_t head, std::int64_t outstanding) const;
+  void store_outlier(const kernels::PackedHead& packed, ConstFloatMatrix x,
+                     std::int64_t outlier) const;
+  [[nodiscard]] kernels::Hessian build_hessian(std::int64_t head) const;
+  void encode_side(const kernels::PackedHead& packed, std::int64_t head,
+                   std::int64_t outlier) const;
 
   const PageFormat& format_;
   const QueryStatistics& queries_;
-  std::int64_t width_;
-  std::array<float*, 2> inputs_;
-  float* means_;                     ///< For each channel.
-  float* factors_;                   ///< One over each channel's scale.
-  std::array<float*, 3> per_token_;  ///< For any use.
+  std::int64_t width_;  ///< The most tokens, padded.
+  std::array<FloatMatrix, 2> inputs_;
+  float* means_;  ///< This and the next two have a number for each channel.
+  float* deviations_;
+  float* inverse_scales_;
+  float* token_mask_;
+  std::array<float*, 3> per_token_;  ///< Arrays that each function names for itself.
   std::uint8_t* codes_;
-  kernels::Feedback feedback_;
+  kernels::Hessian hessian_;
   kernels::RoundingScratch rounding_;
 };
 

@@ -1,4 +1,5 @@
-// Closing a page. Arrays are [dim, width], so a vector's lanes are tokens that never meet.
+// The arithmetic of closing a page. Tokens are columns, so each lane of a vector works on a token
+// of its own.
 #include "kv/kernel_parts.h"
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA::cache {
@@ -6,22 +7,24 @@ namespace {
 
 /// The scales that a token tries, as multiples of its RMS: `rounds * kTrials` of them, spaced
 /// evenly in their logarithm.
-struct Ladder {
+struct ScaleGrid {
   int rounds;
   float first;
   float ratio;
 };
 
-constexpr Ladder kPlainLadder = {2, 0.84F, 1.052F};
-/// Feedback widens the values, and makes each trial a fresh draw of the errors.
-constexpr Ladder kFeedbackLadder = {2, 0.9F, 1.045F};
-/// In wide heads a trial costs more, and the draws differ less.
-constexpr Ladder kWideFeedbackLadder = {1, 0.94F, 1.06F};
+constexpr ScaleGrid kPlainScaleGrid = {2, 0.84F, 1.052F};
+/// Error feedback widens the numbers that are rounded, so these scales are larger.
+constexpr ScaleGrid kFeedbackScaleGrid = {2, 0.9F, 1.045F};
+/// In wide heads a trial takes longer and the trials' costs differ less, so there are fewer.
+constexpr ScaleGrid kWideFeedbackScaleGrid = {1, 0.94F, 1.06F};
 
 constexpr std::int64_t kTrialStride = kTrials * kLanes;
 
-// Two ways to search the upper half of the levels by rank. `edge` gives the least number that
-// rounds to a rank above 0, and `level` the level of a code, given also its rank and sign.
+// The levels are symmetric, so a number's size is searched for among the positive ones, whose index
+// is its rank. There are two ways to do so. In both, `edge(rank)` gives the size above which a
+// number has at least that rank, and `level` gives the level of a code whose rank and sign are
+// known too.
 
 template <TableSize kSize>
 struct TableLevels {
@@ -67,7 +70,7 @@ SPANSTEP_INLINE void with_levels(const KvLevels& levels, Body body) {
   body(TableLevels<TableSize::many>{table, edges});
 }
 
-/// The codes of the levels nearest to `x`, and those levels.
+/// Gives the codes of the levels nearest to `x`, and those levels, by a binary search.
 template <class Levels>
 SPANSTEP_INLINE void nearest(const Levels& levels, int bits, const V (&x)[kTrials],
                              VI (&code)[kTrials], V (&level)[kTrials]) {
@@ -91,57 +94,59 @@ SPANSTEP_INLINE void nearest(const Levels& levels, int bits, const V (&x)[kTrial
   });
 }
 
-/// Of a vector of tokens u and their errors e, in the metric of the cost.
+/// For each trial of a vector of tokens u, which leaves the errors e.
 struct TrialSums {
-  V error_error[kTrials];
-  V token_error[kTrials];
+  V error_error[kTrials];  ///< e' H e
+  V token_error[kTrials];  ///< u' H e
 };
 
-/// Rounds a vector of tokens, times each of `factors`, channel by channel. With feedback, a
-/// channel's target takes in the errors before it (Babai's nearest plane, as in GPTQ): those of
-/// earlier blocks by one product, and those of its own block one by one.
+/// Rounds a vector of tokens, times each of `factors`, channel by channel, and leaves the codes in
+/// the scratch. `lower_x` is L times the tokens.
+///
+/// With a Hessian this is GPTQ, or Babai's nearest plane: channel c is rounded after the errors of
+/// the channels before it, times row c of L, have been added to it. As in GPTQ's lazy batches, the
+/// errors of earlier blocks of channels come by one product, and those of its own block one by one.
 template <class Levels>
-TrialSums try_scales(const Levels levels, int bits, const KvRows tokens, const float* shaped,
-                     const float (&factors)[kTrials], const Feedback feedback,
+TrialSums try_scales(const Levels levels, int bits, ConstFloatMatrix tokens,
+                     ConstFloatMatrix lower_x, const float (&factors)[kTrials], Hessian hessian,
                      const RoundingScratch scratch) {
-  const std::int64_t stride = padded(tokens.count);
+  const std::int64_t dim = tokens.rows;
+  const FloatMatrix errors = {scratch.errors, dim, kTrialStride, kTrialStride};
+  const FloatMatrix corrections = {scratch.corrections, kPad, kTrialStride, kTrialStride};
   TrialSums sums;
   unrolled<kTrials>([&](int k)
                         SPANSTEP_LAMBDA { sums.error_error[k] = sums.token_error[k] = splat(0); });
-  for (std::int64_t c = 0; c < tokens.count; ++c) {
-    V wanted[kTrials];
-    V target[kTrials];
+  for (std::int64_t c = 0; c < dim; ++c) {
+    V original[kTrials];
+    V corrected[kTrials];
     unrolled<kTrials>([&](int k) SPANSTEP_LAMBDA {
-      target[k] = wanted[k] = hn::Mul(load(tokens.data + c * tokens.stride), splat(factors[k]));
+      corrected[k] = original[k] = hn::Mul(load(tokens[c]), splat(factors[k]));
     });
-    if (feedback.carry != nullptr) {
-      const float* carry = feedback.carry + c * stride;
+    if (hessian.exists()) {
       const std::int64_t block = c / kPad * kPad;
       if (c == block) {
-        multiply({carry, stride, 1}, {scratch.errors, kTrialStride, block, kTrialStride},
-                 {scratch.carried, kTrialStride, least(kPad, tokens.count - block)}, false);
+        small_product<float>(hessian.lower.row_slice(block, least(kPad, dim - block)),
+                             errors.row_slice(0, block), corrections, Output::replace);
       }
-      const auto add = [&](float factor, const float* errors) SPANSTEP_LAMBDA {
+      const auto add = [&](float factor, const float* trials) SPANSTEP_LAMBDA {
         unrolled<kTrials>([&](int k) SPANSTEP_LAMBDA {
-          target[k] = hn::MulAdd(splat(factor), load(errors + k * kLanes), target[k]);
+          corrected[k] = hn::MulAdd(splat(factor), load(trials + k * kLanes), corrected[k]);
         });
       };
-      add(1, scratch.carried + (c - block) * kTrialStride);
-      for (std::int64_t j = block; j < c; ++j) add(carry[j], scratch.errors + j * kTrialStride);
+      add(1, corrections[c - block]);
+      for (std::int64_t j = block; j < c; ++j) add(hessian.lower[c][j], errors[j]);
     }
     VI code[kTrials];
     V level[kTrials];
-    nearest(levels, bits, target, code, level);
-    const V weight = splat(feedback.carry != nullptr ? feedback.weights[c] : 1);
+    nearest(levels, bits, corrected, code, level);
+    const V weight = splat(hessian.exists() ? hessian.diagonal[c] : 1);
     unrolled<kTrials>([&](int k) SPANSTEP_LAMBDA {
-      const std::int64_t at = c * kTrialStride + k * kLanes;
-      store(hn::Sub(wanted[k], level[k]), scratch.errors + at);
-      store(hn::BitCast(kF, code[k]), scratch.codes + at);
-      const V error = hn::Sub(target[k], level[k]);
-      const V weighted = hn::Mul(error, weight);
-      sums.error_error[k] = hn::MulAdd(weighted, error, sums.error_error[k]);
-      sums.token_error[k] =
-          hn::MulAdd(weighted, load(shaped + c * tokens.stride), sums.token_error[k]);
+      store(hn::Sub(original[k], level[k]), errors[c] + k * kLanes);
+      store(hn::BitCast(kF, code[k]), scratch.codes + c * kTrialStride + k * kLanes);
+      const V residual = hn::Sub(corrected[k], level[k]);  // This is (L e)[c].
+      const V weighted = hn::Mul(residual, weight);
+      sums.error_error[k] = hn::MulAdd(weighted, residual, sums.error_error[k]);
+      sums.token_error[k] = hn::MulAdd(weighted, load(lower_x[c]), sums.token_error[k]);
     });
   }
   return sums;
@@ -152,28 +157,27 @@ TrialSums try_scales(const Levels levels, int bits, const KvRows tokens, const f
 /// A trial's scale is the one under which the error is at right angles to the token. The
 /// least-squares scale would shrink every key, and with it the scores that matter most.
 template <class Levels>
-V search_scales(const Levels& levels, int bits, const KvRows& tokens, const float* shaped,
-                const Feedback& feedback, const RoundingScratch& scratch, std::uint8_t* codes) {
+V search_scales(const Levels& levels, int bits, ConstFloatMatrix tokens, ConstFloatMatrix lower_x,
+                Hessian hessian, const RoundingScratch& scratch, MatrixView<std::uint8_t> codes) {
   const hn::Rebind<std::uint8_t, Floats> bytes;
-  V square = hn::Zero(kF);
-  for (std::int64_t c = 0; c < tokens.count; ++c) {
-    const V x = load(shaped + c * tokens.stride);
-    square = hn::MulAdd(hn::Mul(x, x), splat(feedback.carry != nullptr ? feedback.weights[c] : 1),
-                        square);
+  V square = hn::Zero(kF);  // u' H u
+  for (std::int64_t c = 0; c < tokens.rows; ++c) {
+    const V x = load(lower_x[c]);
+    square = hn::MulAdd(hn::Mul(x, x), splat(hessian.exists() ? hessian.diagonal[c] : 1), square);
   }
-  const Ladder ladder = feedback.carry == nullptr ? kPlainLadder
-                        : tokens.count <= 64      ? kFeedbackLadder
-                                                  : kWideFeedbackLadder;
-  float nominal = ladder.first;
+  const ScaleGrid grid = !hessian.exists()   ? kPlainScaleGrid
+                         : tokens.rows <= 64 ? kFeedbackScaleGrid
+                                             : kWideFeedbackScaleGrid;
+  float nominal = grid.first;
   V best_cost = splat(__builtin_inff());
   V best_scale = hn::Zero(kF);
-  for (int round = 0; round < ladder.rounds; ++round) {
+  for (int round = 0; round < grid.rounds; ++round) {
     float factors[kTrials];
     for (float& factor : factors) {
       factor = 1 / nominal;
-      nominal *= ladder.ratio;
+      nominal *= grid.ratio;
     }
-    const TrialSums sums = try_scales(levels, bits, tokens, shaped, factors, feedback, scratch);
+    const TrialSums sums = try_scales(levels, bits, tokens, lower_x, factors, hessian, scratch);
     VI winner = hn::Set(kI, -1);
     for (int k = 0; k < kTrials; ++k) {
       const V along = hn::Div(sums.token_error[k], square);  // The error's part along the token.
@@ -185,8 +189,8 @@ V search_scales(const Levels& levels, int bits, const KvRows& tokens, const floa
       best_scale = hn::IfThenElse(better, scale, best_scale);
       winner = hn::IfThenElse(hn::RebindMask(kI, better), hn::Set(kI, k), winner);
     }
-    for (std::int64_t c = 0; c < tokens.count; ++c) {
-      std::uint8_t* at = codes + c * tokens.stride;
+    for (std::int64_t c = 0; c < tokens.rows; ++c) {
+      std::uint8_t* at = codes[c];
       VI code = round == 0 ? hn::Zero(kI) : hn::PromoteTo(kI, hn::LoadU(bytes, at));
       unrolled<kTrials>([&](int k) SPANSTEP_LAMBDA {
         const VI tried = hn::BitCast(kI, load(scratch.codes + c * kTrialStride + k * kLanes));
@@ -200,106 +204,100 @@ V search_scales(const Levels& levels, int bits, const KvRows& tokens, const floa
 
 }  // namespace
 
-void narrow(const KvRows& rows, DType dtype) {
-  for (float* at = rows.data; at < rows.data + rows.count * rows.stride; at += kLanes)
-    store(round_to(dtype, load(at)), at);
+void round_to_dtype(FloatMatrix x, DType dtype) {
+  for (float* at = x.data; at < x[x.rows]; at += kLanes) store(round_to(dtype, load(at)), at);
 }
 
-void row_spreads(const KvRows& rows, const float* weights, float* means, float* deviations) {
-  const std::int64_t width = rows.stride;
+void channel_statistics(ConstFloatMatrix x, const float* mask, float* means, float* deviations) {
   const auto sum_over = [&](auto term) SPANSTEP_LAMBDA {
     V sum = hn::Zero(kF);
-    for (std::int64_t t = 0; t < width; t += kLanes)
-      sum = hn::MulAdd(term(t), load(weights + t), sum);
+    for (std::int64_t t = 0; t < x.columns; t += kLanes)
+      sum = hn::MulAdd(term(t), load(mask + t), sum);
     return hn::SumOfLanes(kF, sum);
   };
   const V count = sum_over([](std::int64_t) SPANSTEP_LAMBDA { return splat(1); });
   const V share = hn::Div(splat(1), hn::Max(count, splat(1)));
-  for (std::int64_t c = 0; c < rows.count; ++c) {
-    const float* row = rows.data + c * width;
+  for (std::int64_t c = 0; c < x.rows; ++c) {
     const V mean =
-        hn::Mul(share, sum_over([&](std::int64_t t) SPANSTEP_LAMBDA { return load(row + t); }));
+        hn::Mul(share, sum_over([&](std::int64_t t) SPANSTEP_LAMBDA { return load(x[c] + t); }));
     const auto offset = [&](std::int64_t t) SPANSTEP_LAMBDA {
-      return hn::Mul(hn::Sub(load(row + t), mean), load(weights + t));
+      return hn::Mul(hn::Sub(load(x[c] + t), mean), load(mask + t));
     };
-    // In units of their total, no square overflows and none that matters underflows.
+    // The offsets are squared in units of their total size, so that no square overflows and none
+    // that matters underflows.
     const V unit =
         hn::Max(sum_over([&](std::int64_t t) SPANSTEP_LAMBDA { return hn::Abs(offset(t)); }),
                 splat(1e-37F));
     const V inverse = hn::Div(splat(1), unit);
     const V squares = sum_over([&](std::int64_t t) SPANSTEP_LAMBDA {
-      const V x = hn::Mul(offset(t), inverse);
-      return hn::Mul(x, x);
+      const V scaled = hn::Mul(offset(t), inverse);
+      return hn::Mul(scaled, scaled);
     });
     means[c] = hn::GetLane(mean);
     deviations[c] = hn::GetLane(unit) * __builtin_sqrtf(hn::GetLane(hn::Mul(squares, share)));
   }
 }
 
-void column_rms(const KvRows& rows, const float* offsets, const float* factors, float* out) {
-  for (std::int64_t t = 0; t < rows.stride; t += kLanes) {
+void token_rms(ConstFloatMatrix x, const float* offsets, const float* factors, float* out) {
+  for (std::int64_t t = 0; t < x.columns; t += kLanes) {
     Wide sum;
-    for (std::int64_t c = 0; c < rows.count; ++c) {
-      const V x = hn::Sub(load(rows.data + c * rows.stride + t),
-                          splat(offsets != nullptr ? offsets[c] : 0));
-      sum.add_square(Wide(hn::Mul(x, splat(factors != nullptr ? factors[c] : 1))));
+    for (std::int64_t c = 0; c < x.rows; ++c) {
+      const V offset = hn::Sub(load(x[c] + t), splat(offsets != nullptr ? offsets[c] : 0));
+      sum.add_square(Wide(hn::Mul(offset, splat(factors != nullptr ? factors[c] : 1))));
     }
     double sums[kLanes];
     sum.store_to(sums);
     for (std::int64_t i = 0; i < kLanes; ++i)
-      out[t + i] = static_cast<float>(__builtin_sqrt(sums[i] / static_cast<double>(rows.count)));
+      out[t + i] = static_cast<float>(__builtin_sqrt(sums[i] / static_cast<double>(x.rows)));
   }
 }
 
-void center(const KvRows& rows, const float* means, const float* centered, const float* factors) {
-  for (std::int64_t c = 0; c < rows.count; ++c) {
-    float* row = rows.data + c * rows.stride;
-    for (std::int64_t t = 0; t < rows.stride; t += kLanes) {
-      const V x = hn::NegMulAdd(splat(means[c]), load(centered + t), load(row + t));
-      store(hn::Mul(x, splat(factors[c])), row + t);
+void normalize_channels(FloatMatrix x, const float* means, const float* centered,
+                        const float* factors) {
+  for (std::int64_t c = 0; c < x.rows; ++c) {
+    for (std::int64_t t = 0; t < x.columns; t += kLanes) {
+      const V offset = hn::NegMulAdd(splat(means[c]), load(centered + t), load(x[c] + t));
+      store(hn::Mul(offset, splat(factors[c])), x[c] + t);
     }
   }
 }
 
-// W = carry' diag(weights) carry, by eliminating the channels from the last to the first.
-void factor(const Feedback& feedback, std::int64_t dim, float least_weight) {
-  const std::int64_t stride = padded(dim);
-  for (std::int64_t i = dim - 1; i >= 0; --i) {
-    float* row = feedback.carry + i * stride;
-    const float weight = feedback.weights[i] = most(least_weight, row[i]);
+// Cholesky's elimination without square roots, from the last channel to the first.
+void factor_hessian(Hessian hessian, float floor) {
+  const FloatMatrix h = hessian.lower;
+  for (std::int64_t i = h.rows - 1; i >= 0; --i) {
+    const float pivot = hessian.diagonal[i] = most(floor, h[i][i]);
     for (std::int64_t j = 0; j < i; j += kLanes)
-      store(hn::Div(load(row + j), splat(weight)), row + j);
+      store(hn::Div(load(h[i] + j), splat(pivot)), h[i] + j);
     for (std::int64_t k = 0; k < i; ++k) {
-      float* other = feedback.carry + k * stride;
-      const V share = splat(row[k] * weight);
+      const V share = splat(h[i][k] * pivot);
       for (std::int64_t j = 0; j <= k; j += kLanes)
-        store(hn::NegMulAdd(share, load(row + j), load(other + j)), other + j);
+        store(hn::NegMulAdd(share, load(h[i] + j), load(h[k] + j)), h[k] + j);
     }
-    for (std::int64_t j = i; j < padded(i + 1); ++j) row[j] = j == i ? 1 : 0;
+    for (std::int64_t j = i; j < padded(i + 1); ++j) h[i][j] = j == i ? 1 : 0;
   }
 }
 
-void round_tokens(const KvRows& rows, const KvLevels& levels, const Feedback& feedback,
-                  const RoundingScratch& scratch, std::uint8_t* codes, float* scales) {
-  const std::int64_t dim = rows.count;
-  const std::int64_t width = rows.stride;
-  for (std::int64_t t = 0; t < width; t += kLanes) {
+void round_tokens(FloatMatrix x, const KvLevels& levels, Hessian hessian,
+                  const RoundingScratch& scratch, MatrixView<std::uint8_t> codes, float* scales) {
+  for (std::int64_t t = 0; t < x.columns; t += kLanes) {
     const V rms = load(scales + t);
     const V inverse = hn::IfThenElseZero(hn::Gt(rms, splat(1e-37F)), hn::Div(splat(1), rms));
-    for (float* at = rows.data + t; at < rows.data + t + dim * width; at += width)
-      store(hn::Mul(load(at), inverse), at);
+    for (std::int64_t c = 0; c < x.rows; ++c) store(hn::Mul(load(x[c] + t), inverse), x[c] + t);
   }
-  // The tokens as the cost sees them.
-  const float* shaped = feedback.carry != nullptr ? scratch.shaped : rows.data;
-  for (std::int64_t c = 0; feedback.carry != nullptr && c < dim; c += kPad) {
-    const std::int64_t end = least(c + kPad, dim);
-    multiply({feedback.carry + c * padded(dim), padded(dim), 1}, {rows.data, width, end, width},
-             {scratch.shaped + c * width, width, end - c}, false);
+  // L x, a block of the triangle's rows at a time.
+  const FloatMatrix lower_x = {hessian.exists() ? scratch.lower_x : x.data, x.rows, x.columns,
+                               x.stride};
+  for (std::int64_t c = 0; hessian.exists() && c < x.rows; c += kPad) {
+    const std::int64_t count = least(kPad, x.rows - c);
+    small_product<float>(hessian.lower.row_slice(c, count), x.row_slice(0, c + count),
+                         lower_x.row_slice(c, count), Output::replace);
   }
   with_levels(levels, [&](auto lookup) {
-    for (std::int64_t t = 0; t < width; t += kLanes) {
-      const V scale = search_scales(lookup, levels.bits, {rows.data + t, width, dim}, shaped + t,
-                                    feedback, scratch, codes + t);
+    for (std::int64_t t = 0; t < x.columns; t += kLanes) {
+      const V scale = search_scales(lookup, levels.bits, x.column_slice(t, kLanes),
+                                    lower_x.column_slice(t, kLanes), hessian, scratch,
+                                    codes.column_slice(t, kLanes));
       store(hn::Mul(scale, load(scales + t)), scales + t);
     }
   });

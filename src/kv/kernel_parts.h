@@ -1,41 +1,37 @@
-// What the cache's kernel files share. kernels.h has the contracts.
+// What the cache's kernel files call in each other. kernels.h has the contracts of the uncommented.
 #pragma once
 
 #include "kv/kernels.h"
-#include "simd/convert.h"
 #include "simd/lookup.h"
+#include "simd/small_product.h"
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA::cache {
 
-void multiply(const Factors& weights, const KvMatrix& matrix, const KvRows& out, bool add);
-/// The same with the levels of a lane's codes, for at most `kBatchRows` rows.
-void multiply_codes(const KvRows& weights, const KvLane& lane, const KvRows& out);
-/// out[r][i] = the level of code [r][i]
-void expand(const KvLane& lane, const KvRows& out);
-void pack(const std::uint8_t* codes, std::int64_t stride, const KvLane& lane);
-void add_moments(const KvRows& rows, std::int64_t dim, float* products, float* sums);
+void multiply(ConstFloatMatrix a, MatrixView<const void> b, DType dtype, FloatMatrix out,
+              Output output);
+void add_moments(ConstFloatMatrix queries, float* products, float* sums);
 
-void rotate_rows(const KvRows& rows, std::int64_t dim, bool inverse);
-void rotate_columns(const KvRows& rows, bool inverse);
+/// out = a levels[codes], for at most `kTileQueries` rows of a.
+void multiply_codes(ConstFloatMatrix a, const PackedHead& head, FloatMatrix out);
+/// out = levels[codes]
+void look_up_levels(const PackedHead& head, FloatMatrix out);
+void pack(MatrixView<const std::uint8_t> codes, const PackedHead& head);
 
-void narrow(const KvRows& rows, DType dtype);
-void row_spreads(const KvRows& rows, const float* weights, float* means, float* deviations);
-void column_rms(const KvRows& rows, const float* offsets, const float* factors, float* out);
-void center(const KvRows& rows, const float* means, const float* centered, const float* factors);
-void factor(const Feedback& feedback, std::int64_t dim, float least_weight);
-void round_tokens(const KvRows& rows, const KvLevels& levels, const Feedback& feedback,
-                  const RoundingScratch& scratch, std::uint8_t* codes, float* scales);
+void rotate_rows(FloatMatrix x);
+void rotate_columns(FloatMatrix x);
+/// The same two with R', which undoes R.
+void unrotate_rows(FloatMatrix x);
+void unrotate_columns(FloatMatrix x);
 
-SPANSTEP_INLINE std::int64_t padded(std::int64_t count) { return (count + kPad - 1) / kPad * kPad; }
+void round_to_dtype(FloatMatrix x, DType dtype);
+void channel_statistics(ConstFloatMatrix x, const float* mask, float* means, float* deviations);
+void token_rms(ConstFloatMatrix x, const float* offsets, const float* factors, float* out);
+void normalize_channels(FloatMatrix x, const float* means, const float* centered,
+                        const float* factors);
+void factor_hessian(Hessian hessian, float floor);
+void round_tokens(FloatMatrix x, const KvLevels& levels, Hessian hessian,
+                  const RoundingScratch& scratch, MatrixView<std::uint8_t> codes, float* scales);
+
 SPANSTEP_INLINE float sum_of(V x) { return hn::GetLane(hn::SumOfLanes(kF, x)); }
-
-/// Calls `body(0)` to `body(kCount - 1)` with no loop, so that arrays of vectors stay in registers.
-template <int kCount, class Body>
-SPANSTEP_INLINE void unrolled(Body body) {
-  if constexpr (kCount > 0) {
-    unrolled<kCount - 1>(body);
-    body(kCount - 1);
-  }
-}
 
 }  // namespace spanstep::internal::kernels::SPANSTEP_ISA::cache

@@ -4,8 +4,10 @@
 #include "exec/overlap.h"
 #include "exec/views.h"
 #include "kv/attention.h"
+#include "kv/extend.h"
+#include "kv/read.h"
 #include "kv/storage.h"
-#include "lut/finite.h"
+#include "simd/finite.h"
 
 namespace spanstep::internal {
 namespace {
@@ -54,6 +56,36 @@ void check_queries(const ConstView& queries, const KvLayer& layer, double limit)
          options.kv_heads);
   }
   check_finite(queries, {"queries"}, layer.threads, layer.format.memory, limit);
+}
+
+void check_observed_queries(const ConstView& queries, const KvLayer& layer, const char* call) {
+  if (layer.options.head_dim > kv::QueryStatistics::kLargestDim) {
+    fail(call, ": head_dim is ", layer.options.head_dim, ", but must be at most ",
+         kv::QueryStatistics::kLargestDim,
+         " for queries to be observed; append and attend take any");
+  }
+  check_queries(queries, layer, kv::QueryStatistics::kLargestQuery);
+}
+
+void check_new_tokens(const ConstView& keys, const ConstView& values, const KvLayer& layer) {
+  check_pair(keys, values, layer.format);
+  const bool is_f16 = layer.options.open_dtype == DType::f16;
+  const double limit = is_f16 ? kF16Overflow : kLargestValue;
+  const char* reason = is_f16 ? ", as open_dtype is f16" : "";
+  check_finite(keys, {"keys"}, layer.threads, layer.format.memory, limit, reason);
+  check_finite(values, {"values"}, layer.threads, layer.format.memory, limit, reason);
+}
+
+void check_out(const View& out, const ConstView& queries, const KvLayer& layer) {
+  Extents sides = queries.shape;
+  sides[queries.rank - 1] = layer.format.dims[kv::kValues];
+  check_writable(out, {"out"});
+  check_sides(out, std::span(sides).first(queries.rank), {"out"});
+}
+
+void check_scale(double scale, const char* call) {
+  const FloatMode mode;
+  check(call, {{"scale", &scale, between(-kLargestValue, kLargestValue)}});
 }
 
 /// `view` with a new axis of one entry.
@@ -122,27 +154,35 @@ KvCache::~KvCache() = default;
 
 KvCache KvCache::fork() const {
   KvCache copy(options());
-  copy.layer_->take_after(*layer_);
+  copy.layer_->share_contents_of(*layer_);
   return copy;
 }
 
+void KvCache::extend(const ConstView& queries, const ConstView& keys, const ConstView& values,
+                     double scale, const View& out) {
+  check_observed_queries(queries, *layer_, "extend");
+  check_new_tokens(keys, values, *layer_);
+  const kv::ExtendCall call = {with_tokens(queries), {keys, values}, scale, with_tokens(out)};
+  if (call.queries.shape[1] != keys.shape[1]) {
+    fail("queries: shape is ", shape_text(queries), ", but must be [query_heads, ", keys.shape[1],
+         ", ", options().head_dim, "], as the keys have that many tokens");
+  }
+  check_out(out, queries, *layer_);
+  check_scale(scale, "extend");
+  queries.size() > 0 ? kv::extend(*layer_, call) : append(keys, values);
+}
+
 void KvCache::append(const ConstView& keys, const ConstView& values) {
-  check_pair(keys, values, layer_->format);
-  const bool is_f16 = options().open_dtype == DType::f16;
-  const double limit = is_f16 ? kF16Overflow : kLargestValue;
-  const char* reason = is_f16 ? ", as open_dtype is f16" : "";
-  check_finite(keys, {"keys"}, layer_->threads, layer_->format.memory, limit, reason);
-  check_finite(values, {"values"}, layer_->threads, layer_->format.memory, limit, reason);
-  if (keys.size() > 0) layer_->append({keys, values});
+  check_new_tokens(keys, values, *layer_);
+  if (keys.size() == 0) return;
+  const std::int64_t first = tokens();
+  layer_->append({keys, values});
+  layer_->drop_old_pages(first);
 }
 
 void KvCache::observe(const ConstView& queries) {
-  if (options().head_dim > kv::QueryStatistics::kLargestDim) {
-    fail("observe: head_dim is ", options().head_dim, ", but must be at most ",
-         kv::QueryStatistics::kLargestDim);
-  }
-  check_queries(queries, *layer_, kv::QueryStatistics::kLargestQuery);
-  if (queries.size() > 0) layer_->observe(with_tokens(queries));
+  check_observed_queries(queries, *layer_, "observe");
+  layer_->statistics.observe(layer_->format, layer_->threads, with_tokens(queries));
 }
 
 void KvCache::attend(const ConstView& queries, double scale, const View& out) {
@@ -152,31 +192,27 @@ void KvCache::attend(const ConstView& queries, double scale, const View& out) {
 void KvCache::attend_part(const ConstView& queries, double scale, std::int64_t first_token,
                           std::int64_t token_count, const View& out, const View& log_sum_exp) {
   check_queries(queries, *layer_, kAnyFinite);
-  Extents sides = queries.shape;
-  sides[queries.rank - 1] = layer_->format.dims[kv::kValues];
-  check_writable(out, {"out"});
-  check_sides(out, std::span(sides).first(queries.rank), {"out"});
+  check_out(out, queries, *layer_);
   View sums;
   if (log_sum_exp.rank != 0) {
     check_writable(log_sum_exp, {"log_sum_exp"});
-    check_sides(log_sum_exp, std::span(sides).first(queries.rank - 1), {"log_sum_exp"});
+    check_sides(log_sum_exp, std::span(queries.shape).first(queries.rank - 1), {"log_sum_exp"});
     if (log_sum_exp.dtype != DType::f32)
       fail("log_sum_exp: dtype is ", name_of(log_sum_exp.dtype), ", but must be f32");
     if (overlaps(out, log_sum_exp)) fail("log_sum_exp: it shares memory with out");
     sums = with_tokens(with_axis(log_sum_exp, log_sum_exp.rank));
   }
-  {
-    const FloatMode mode;
-    check("attend", {{"scale", &scale, between(-kLargestValue, kLargestValue)}});
-  }
+  check_scale(scale, "attend");
   if (tokens() == 0) fail("attend: the cache is empty");
   check_tokens(first_token, token_count, tokens());
-  const kv::AttentionCall call = {with_tokens(queries),
-                                  scale,
-                                  {first_token, first_token + token_count},
-                                  with_tokens(out),
-                                  sums};
-  const std::int64_t count = call.queries.shape[1];
+  const std::int64_t count = with_tokens(queries).shape[1];
+  const kv::AttentionCall call = {.name = "attend",
+                                  .queries = with_tokens(queries),
+                                  .scale = scale,
+                                  .range = {first_token, first_token + token_count},
+                                  .out = with_tokens(out),
+                                  .log_sum_exp = sums,
+                                  .retention = kv::retention_for(count)};
   if (count > tokens())
     fail("queries: they are of ", count, " tokens, but the cache has ", tokens(), "; append first");
   if (queries.size() == 0) return;
@@ -192,7 +228,7 @@ void KvCache::read(std::int64_t first_token, const View& keys, const View& value
   if (overlaps(keys, values)) fail("values: they share memory with the keys");
   check_tokens(first_token, keys.shape[1], tokens());
   check_held(*layer_, {first_token, first_token + keys.shape[1]}, "read");
-  if (keys.size() > 0) layer_->read(first_token, {keys, values});
+  if (keys.size() > 0) kv::read(*layer_, first_token, {keys, values});
 }
 
 void KvCache::truncate(std::int64_t tokens) {

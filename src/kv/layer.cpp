@@ -1,254 +1,179 @@
 #include "kv/layer.h"
 
 #include "kv/encoder.h"
-#include "kv/rooms.h"
-#include "simd/grid_lines.h"
+#include "kv/levels.h"
 
 namespace spanstep::internal {
 
+using kv::kKeys;
 using kv::kSides;
+using kv::kValues;
+using kv::Page;
 using kv::Side;
 using kv::TokenRange;
 
 KvLayer::KvLayer(const KvOptions& checked)
-    : options(checked),
+    : KvContents{.closed_end = checked.sink_tokens},
+      options(checked),
       threads(checked.threads, checked.executor),
-      format(checked),
-      closed_end(checked.sink_tokens) {}
+      format(checked) {}
 
-void KvLayer::take_after(const KvLayer& parent) {
+void KvLayer::share_contents_of(const KvLayer& parent) {
+  contents() = static_cast<const KvContents&>(parent);
   format.levels = parent.format.levels;
-  tokens = parent.tokens;
-  closed_end = parent.closed_end;
-  pages = parent.pages;
-  open = parent.reopened(closed_end, open_count());
-  if (parent.statistics.count > 0) {
-    statistics = kv::QueryStatistics(format);
-    statistics.count = parent.statistics.count;
-    std::ranges::copy(parent.statistics.memory.span(), statistics.memory.span().begin());
-  }
 }
 
-std::span<const kv::Page> KvLayer::pages_of(const TokenRange& range) const {
+std::span<const Page> KvLayer::pages_of(const TokenRange& range) const {
   if (range.empty()) return {};
-  return {std::ranges::upper_bound(pages, range.first, {},
-                                   [](const kv::Page& page) { return page.tokens.end; }),
-          std::ranges::lower_bound(pages, range.end, {},
-                                   [](const kv::Page& page) { return page.tokens.first; })};
+  const std::span<const Page> all = pages();
+  return {
+      std::ranges::upper_bound(all, range.first, {}, [](const Page& p) { return p.tokens.end; }),
+      std::ranges::lower_bound(all, range.end, {}, [](const Page& p) { return p.tokens.first; })};
 }
 
 std::int64_t KvLayer::bytes() const {
-  std::int64_t sum = open_count() * format.heads *
-                     (format.dims[kv::kKeys] + format.dims[kv::kValues]) *
+  std::int64_t sum = open_count() * format.heads * (format.dims[kKeys] + format.dims[kValues]) *
                      size_of(options.open_dtype);
-  for (const kv::Page& page : pages) sum += format.page_bytes(page.tokens.count());
+  for (const Page& page : pages()) sum += format.page_bytes(page.tokens.count());
   return sum;
 }
 
 std::int64_t KvLayer::allocated_bytes() const {
-  const auto share = [](const std::shared_ptr<Buffer>& buffer) {
-    constexpr std::int64_t kOwner = sizeof(Buffer) + 2 * sizeof(void*);
-    return divide_up(buffer->allocated() + kOwner, buffer.use_count());
-  };
-  auto sum = static_cast<std::int64_t>(sizeof(KvLayer) + pages.capacity() * sizeof(kv::Page));
-  for (const kv::Page& page : pages) sum += share(page.memory);
-  return sum + share(scratch) + open.memory().allocated() + statistics.memory.allocated();
+  std::int64_t sum = std::int64_t{sizeof(KvLayer)} + allocated_share(open.memory()) +
+                     allocated_share(statistics.memory()) +
+                     scratch.share_of(scratch->tasks.allocated() + scratch->outputs.allocated());
+  if (!page_table) return sum;
+  // Pages are divided among the tables that list them, and a table among the layers that hold it.
+  auto table_bytes = static_cast<std::int64_t>(page_table->capacity() * sizeof(Page));
+  for (const Page& page : pages()) table_bytes += allocated_share(page.memory);
+  return sum + page_table.share_of(table_bytes);
 }
 
-std::byte* KvLayer::scratch_for(std::int64_t call_tokens, std::int64_t size,
-                                Buffer& temporary) const {
-  constexpr std::int64_t kStepTokens = 16;
-  Buffer& buffer =
-      call_tokens <= kStepTokens || size <= std::ssize(scratch->span()) ? *scratch : temporary;
-  buffer.reserve(size, {"scratch"});
-  return buffer.span().data();
+template <class Body>
+void KvLayer::for_each_head(std::int64_t count, Body body) const {
+  if (count <= 0) return;
+  threads.run(2 * format.heads, count * format.heads * format.widest(),
+              [&](std::int64_t task, int /*worker*/) { body(task / 2, kSides[task % 2]); });
 }
 
-void KvLayer::copy_open(const TokenRange& run, const kv::OpenPage& to, std::int64_t slot) const {
-  for (std::int64_t head = 0; !run.empty() && head < format.heads; ++head) {
-    for (const Side side : kSides) {
-      copy_tokens(format, open.lines(head, side, slot_of(run.first)), to.lines(head, side, slot),
-                  run.count(), format.dims[side]);
-    }
-  }
+void KvLayer::copy_open_tokens(const TokenRange& run, const kv::OpenPage& to,
+                               std::int64_t slot) const {
+  for_each_head(run.count(), [&](std::int64_t head, Side side) {
+    copy_tokens(format, open.lines(head, side, slot_of(run.first)), to.lines(head, side, slot),
+                run.count(), format.dims[side]);
+  });
 }
 
-kv::OpenPage KvLayer::reopened(std::int64_t first, std::int64_t slots) const {
-  kv::OpenPage page(format, options.open_dtype, slots);
-  copy_open(open_runs()[0], page, 0);
-  copy_open({first, tokens}, page, options.sink_tokens);
-  return page;
+void KvLayer::own_page_table(std::size_t count) {
+  if (count == 0 || (page_table.is_exclusive() && count <= page_table->capacity())) return;
+  std::vector<Page> own;
+  own.reserve(count + count / 2);
+  own.assign(pages().begin(), pages().end());
+  page_table = kv::Shared(std::move(own));
 }
 
-void KvLayer::make_room(std::int64_t first, std::int64_t slots) {
-  if (slots > open.slots()) {
-    const std::int64_t most = options.sink_tokens + options.page_tokens + options.draft_tokens - 1;
-    open = reopened(first, std::max(slots, std::min(most, open.slots() * 3 / 2)));
-  } else if (first > closed_end) {
-    // In runs that do not overlap their new places.
+void KvLayer::own_open_page(std::int64_t first, std::int64_t slots) {
+  if (open.memory().is_exclusive() && slots <= open.slots()) {
+    // The tokens move in runs that do not overlap their new places.
     const std::int64_t shift = first - closed_end;
-    for (std::int64_t t = first; t < tokens; t += shift)
-      copy_open({t, std::min(tokens, t + shift)}, open, slot_of(t - shift));
+    for (std::int64_t t = first; shift > 0 && t < tokens; t += shift)
+      copy_open_tokens({t, std::min(tokens, t + shift)}, open, slot_of(t - shift));
+    return;
   }
+  const std::int64_t most = options.sink_tokens + options.page_tokens + options.draft_tokens - 1;
+  const std::int64_t grown = std::max(slots, std::min(most, open.slots() * 3 / 2));
+  kv::OpenPage own(format, options.open_dtype, slots <= open.slots() ? open.slots() : grown);
+  copy_open_tokens(open_runs()[0], own, 0);
+  copy_open_tokens({first, tokens}, own, options.sink_tokens);
+  open = std::move(own);
 }
 
-std::vector<kv::Page> KvLayer::close_pages(const std::array<ConstView, 2>& sides) const {
-  const TokenRange given = {tokens, tokens + sides[0].shape[1]};
-  std::vector<kv::Page> closed;
-  // The first page is shorter by the sinks, so that pages end on multiples of their length.
-  TokenRange next = {closed_end,
-                     (closed_end == options.sink_tokens ? 0 : closed_end) + options.page_tokens};
-  for (; next.end + options.draft_tokens <= given.end;
-       next = {next.end, next.end + options.page_tokens})
+std::vector<Page> KvLayer::close_pages(const kv::KeysAndValues& sides) const {
+  const TokenRange given = {tokens, tokens + sides[kKeys].shape[1]};
+  std::vector<Page> closed;
+  for (TokenRange next = page_from(closed_end); next.end + options.draft_tokens <= given.end;
+       next = page_from(next.end))
     closed.push_back(format.new_page(next));
   if (closed.empty()) return closed;
 
-  const std::int64_t tasks = std::ssize(closed) * format.heads;
-  const kv::Rooms rooms(threads, tasks, [&](Arena& arena) {
+  // A task encodes one head of one page, whose tokens come from the open page and then the call.
+  const std::int64_t count = std::ssize(closed) * format.heads;
+  const kv::Tasks tasks(threads, count, [&](Arena& arena) {
     return kv::Encoder(arena, format, statistics, options.page_tokens);
   });
-  Buffer temporary;
-  rooms.run(scratch_for(std::numeric_limits<std::int64_t>::max(), rooms.bytes(), temporary),
-            16 * tasks * options.page_tokens * format.widest(),
-            [&](std::int64_t task, const kv::Encoder& encoder) {
-              const kv::Page& page = closed[task / format.heads];
-              const std::int64_t head = task % format.heads;
-              const TokenRange old = page.tokens.within({0, tokens});
-              const TokenRange fresh = page.tokens.within(given);
-              for (const Side side : kSides) {
-                const kernels::KvRows x = encoder.input(side);
-                const kernels::Lines to = kv::columns_of(x.data, DType::f32, x.stride);
-                if (!old.empty())
-                  copy_tokens(format, open.lines(head, side, slot_of(old.first)), to, old.count(),
-                              x.count);
-                if (!fresh.empty()) {
-                  copy_tokens(format,
-                              lines_at(grid_of(sides[side]), {head, fresh.first - tokens, 0}),
-                              kv::skip(to, old.count()), fresh.count(), x.count);
-                }
-                // The room has held other tokens, which may be far larger.
-                for (std::int64_t c = 0; c < x.count; ++c)
-                  std::fill(x.data + c * x.stride + page.tokens.count(),
-                            x.data + (c + 1) * x.stride, 0.0F);
-                // As if all had waited in the open page.
-                if (options.open_dtype != DType::f32) format.kv.narrow(x, options.open_dtype);
-              }
-              encoder.encode(page, head);
-            });
+  const auto encode = [&](std::int64_t task, const kv::Encoder& encoder) {
+    const Page& page = closed[task / format.heads];
+    const std::int64_t head = task % format.heads;
+    const TokenRange old = page.tokens.within({0, tokens});
+    const TokenRange fresh = page.tokens.within(given);
+    for (const Side side : kSides) {
+      const kv::FloatMatrix x = encoder.input(side);
+      if (!old.empty()) {
+        copy_tokens(format, open.lines(head, side, slot_of(old.first)), kv::tokens_in_columns(x, 0),
+                    old.count(), x.rows);
+      }
+      if (!fresh.empty()) {
+        copy_tokens(format, kv::tokens_of(sides[side], head, fresh.first - given.first),
+                    kv::tokens_in_columns(x, old.count()), fresh.count(), x.rows);
+      }
+      for (std::int64_t c = 0; c < x.rows; ++c)
+        std::fill(x[c] + page.tokens.count(), x[c] + x.columns, 0.0F);
+      // The codes are those that the tokens would get had they all waited in the open page.
+      if (options.open_dtype != DType::f32) format.kv.round_to_dtype(x, options.open_dtype);
+    }
+    encoder.encode(page, head);
+  };
+  const kv::BorrowedMemory memory(scratch->tasks, tasks.bytes(), kv::Retention::release);
+  tasks.run(memory.data(), 16 * count * options.page_tokens * format.widest(), encode);
   return closed;
 }
 
-void KvLayer::append(const std::array<ConstView, 2>& sides) {
-  const TokenRange given = {tokens, tokens + sides[0].shape[1]};
-  std::vector<kv::Page> closed = close_pages(sides);
-  const std::size_t page_count = pages.size() + closed.size();
-  if (page_count > pages.capacity()) pages.reserve(page_count + page_count / 2);
-  const FloatMode mode;
-  const std::int64_t open_first = closed.empty() ? closed_end : closed.back().tokens.end;
-  const std::int64_t slots =
-      std::min(given.end, options.sink_tokens) + std::max<std::int64_t>(0, given.end - open_first);
-  make_room(open_first, slots);
+void KvLayer::append(const kv::KeysAndValues& sides) {
+  const TokenRange given = {tokens, tokens + sides[kKeys].shape[1]};
+  if (given.empty()) return;
+  std::vector<Page> closed = close_pages(sides);
+  const std::int64_t new_closed_end = closed.empty() ? closed_end : closed.back().tokens.end;
+  own_page_table(pages().size() + closed.size());
+  own_open_page(new_closed_end, std::min(given.end, options.sink_tokens) +
+                                    std::max<std::int64_t>(0, given.end - new_closed_end));
 
   // Nothing fails from here on.
-  std::ranges::move(closed, std::back_inserter(pages));
-  closed_end = open_first;
+  for (Page& page : closed) page_table->push_back(std::move(page));
+  closed_end = new_closed_end;
   tokens = given.end;
   for (const TokenRange& run : open_runs()) {
     const TokenRange fresh = run.within(given);
-    for (std::int64_t head = 0; !fresh.empty() && head < format.heads; ++head) {
-      for (const Side side : kSides) {
-        copy_tokens(format, lines_at(grid_of(sides[side]), {head, fresh.first - given.first, 0}),
-                    open.lines(head, side, slot_of(fresh.first)), fresh.count(), format.dims[side]);
-      }
-    }
+    for_each_head(fresh.count(), [&](std::int64_t head, Side side) {
+      copy_tokens(format, kv::tokens_of(sides[side], head, fresh.first - given.first),
+                  open.lines(head, side, slot_of(fresh.first)), fresh.count(), format.dims[side]);
+    });
   }
-  // The window must stay whole if this append, or a draft, is taken back.
-  const TokenRange seen = window_of(std::min(given.first, tokens - options.draft_tokens) - 1);
-  pages.erase(pages.begin(), std::ranges::find_if(pages, [&](const kv::Page& page) {
-                return page.tokens.end > seen.first;
-              }));
 }
 
-void KvLayer::observe(const ConstView& queries) {
-  const std::int64_t group = queries.shape[0] / format.heads;
-  const std::int64_t rows = group * queries.shape[1];
-  const std::int64_t dim = format.dims[kv::kKeys];
-  const std::int64_t batch = std::min<std::int64_t>(rows, 64);
-  const kv::Rooms rooms(threads, format.heads,
-                        [&](Arena& arena) { return arena.take<float>(batch * kv::padded(dim)); });
-  Buffer temporary;
-  std::byte* memory = scratch_for(queries.shape[1], rooms.bytes(), temporary);
-  if (statistics.count == 0) statistics = kv::QueryStatistics(format);
-  rooms.run(memory, queries.size() * dim / 16, [&](std::int64_t head, float* room) {
-    std::fill_n(room, batch * kv::padded(dim), 0.0F);
-    for (std::int64_t row = 0, held = statistics.count; row < rows;) {
-      const std::int64_t count =
-          std::min({batch, rows - row, kv::QueryStatistics::kHorizon - held});
-      for (std::int64_t i = 0; i < count; ++i, ++row)
-        format.memory.copy(query_line(queries, group, head, row), {room + i * kv::padded(dim)}, 1,
-                           dim);
-      held = statistics.add(format, head, {room, kv::padded(dim), count}, held);
-    }
-  });
-  statistics.count = kv::QueryStatistics::held_after(statistics.count, rows);
-}
-
-void KvLayer::read(std::int64_t first, const std::array<View, 2>& sides) const {
-  const TokenRange wanted = {first, first + sides[0].shape[1]};
-  const std::span<const kv::Page> closed = pages_of(wanted);
-  const std::int64_t width = kv::padded(options.page_tokens);
-  const std::int64_t area = width * kv::padded(format.widest());
-  // The last task of each head takes its open tokens.
-  const kv::Rooms rooms(threads, (std::ssize(closed) + 1) * format.heads, [&](Arena& arena) {
-    return std::pair(arena.take<float>(area + kernels::kPad),
-                     kv::take_lane_floats(arena, format.widest(), width));
-  });
-  Buffer temporary;
-  std::byte* memory =
-      scratch_for(std::numeric_limits<std::int64_t>::max(), rooms.bytes(), temporary);
-  rooms.run(memory, 4 * sides[0].size(), [&](std::int64_t task, const auto& room) {
-    const std::int64_t head = task % format.heads;
-    const auto& [numbers, floats] = room;
-    for (const Side side : kSides) {
-      const std::int64_t dim = format.dims[side];
-      const std::int64_t stride = side == kv::kKeys ? width : kv::padded(dim);
-      const kernels::Lines decoded = side == kv::kKeys
-                                         ? kv::columns_of(numbers, DType::f32, stride)
-                                         : kernels::Lines{numbers, DType::f32, stride};
-      const auto give = [&, all = room.first](std::int64_t start, const TokenRange& part) {
-        format.pages.saturate(all, area, sides[side].dtype);
-        copy_tokens(format, kv::skip(decoded, part.first - start),
-                    lines_at(grid_of(sides[side]), {head, part.first - first, 0}), part.count(),
-                    dim);
-      };
-      if (task / format.heads < std::ssize(closed)) {
-        const kv::Page& page = closed[task / format.heads];
-        const kernels::KvLane lane = format.lane(page, head, side);
-        format.kv.unpack(lane, floats);
-        format.kv.decode(lane, floats, {numbers, stride});
-        give(page.tokens.first, page.tokens.within(wanted));
-        continue;
-      }
-      for (const TokenRange& run : open_runs()) {
-        const TokenRange all = run.within(wanted);
-        for (std::int64_t start = all.first; start < all.end; start += width) {
-          const TokenRange part = all.within({start, start + width});
-          copy_tokens(format, open.lines(head, side, slot_of(start)), decoded, part.count(), dim);
-          give(start, part);
-        }
-      }
-    }
-  });
+void KvLayer::drop_old_pages(std::int64_t first) {
+  if (pages().empty()) return;
+  // The window must stay whole if that call, or a draft, is taken back.
+  const TokenRange window = window_of(std::min(first, tokens - options.draft_tokens) - 1);
+  const auto is_seen = [&](const Page& page) { return page.tokens.end > window.first; };
+  page_table->erase(page_table->begin(), std::ranges::find_if(*page_table, is_seen));
 }
 
 void KvLayer::truncate(std::int64_t kept) {
+  if (kept == 0) {
+    contents() = {.closed_end = options.sink_tokens};
+    // A cache that was loaded may have had other levels.
+    format.levels = {kv::curve_levels(options.key_bits), kv::curve_levels(options.value_bits)};
+    return;
+  }
   if (kept < closed_end) {
-    const std::size_t count = pages_of({0, kept}).size();
-    if (count > 0 && pages[count - 1].tokens.end > kept)
-      pages[count - 1] = format.cut(pages[count - 1], kept);
-    pages.resize(count);
+    const std::span<const Page> touched = pages_of({0, kept});
+    std::vector<Page> rest(touched.begin(), touched.end());
+    if (!rest.empty() && rest.back().tokens.end > kept) rest.back() = format.cut(rest.back(), kept);
+    page_table = kv::Shared(std::move(rest));
     closed_end = std::max(kept, options.sink_tokens);
   }
+  // What follows a short common start, such as a first token or a template, is a new text too.
+  if (kept < options.page_tokens && tokens - kept > options.draft_tokens) statistics = {};
   tokens = kept;
 }
 

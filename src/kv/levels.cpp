@@ -38,13 +38,14 @@ KvLevels curve_levels(std::int64_t bits) {
     const float t = static_cast<float>(2 * code + 1) / static_cast<float>(count) - 1;
     return t * (2 + levels.bend * (t * t) * (t * t));
   };
-  const bool in_bytes = count <= std::ssize(levels.bytes);
-  levels.unit = in_bytes ? curve(count - 1) / KvLevels::kByteZero : levels.bend / 1024;
+  const bool in_bytes = count <= std::ssize(levels.biased_multiples);
+  levels.unit = in_bytes ? curve(count - 1) / KvLevels::kByteBias : levels.bend / 1024;
   if (!in_bytes) levels.slope = static_cast<std::int16_t>(std::lrint(8192 / levels.bend));
   for (int code = 0; code < count; ++code) {
     const auto multiple = in_bytes ? std::lrint(curve(code) / levels.unit)
                                    : curve_multiple(code, levels.bits, levels.slope);
-    if (in_bytes) levels.bytes[code] = static_cast<std::uint8_t>(multiple + KvLevels::kByteZero);
+    if (in_bytes)
+      levels.biased_multiples[code] = static_cast<std::uint8_t>(multiple + KvLevels::kByteBias);
     levels.table[code] = static_cast<float>(multiple) * levels.unit;
   }
   return with_edges(levels);

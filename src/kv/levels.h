@@ -3,14 +3,14 @@
 
 #include <span>
 
-#include "kv/kernels.h"
+#include "kv/packed_head.h"
 
 namespace spanstep::internal::kv {
 
-/// Those of a new cache.
+/// The levels of a new cache.
 kernels::KvLevels curve_levels(std::int64_t bits);
 
-/// Those of a saved one, which keeps its own. The table ascends, and has 2^bits entries.
+/// The levels of a saved cache, which keeps its own. The table ascends, and has 2^bits entries.
 kernels::KvLevels stored_levels(std::span<const float> table);
 
 }  // namespace spanstep::internal::kv

@@ -6,72 +6,67 @@
 #include "kv/levels.h"
 
 namespace spanstep::internal::kv {
-namespace {
 
-using kernels::KvLane;
-using kernels::Outstanding;
+using kernels::Outlier;
+using kernels::PackedHead;
 
-/// Codes are [words, length]: each column holds its `depth` codes in `words` words.
-struct CodeShape {
-  CodeShape(bool is_keys, std::int64_t tokens, std::int64_t dim, int bits)
-      : depth(is_keys ? dim : tokens),
-        length(is_keys ? tokens : dim),
-        words(divide_up(divide_up(depth, 2) * bits, 16)) {}
-  explicit CodeShape(const KvLane& lane)
-      : CodeShape(lane.is_keys, lane.tokens, lane.dim, lane.levels->bits) {}
-
-  std::int64_t depth;
-  std::int64_t length;
-  std::int64_t words;
-};
-
-}  // namespace
-
-kernels::LaneFloats take_lane_floats(Arena& arena, std::int64_t dim, std::int64_t tokens) {
-  return {arena.take<float>(dim), arena.take<float>(dim), arena.take<float>(dim),
-          arena.take<float>(tokens), arena.take<float>(tokens)};
+kernels::HeadScales take_head_scales(Arena& arena, std::int64_t dim, std::int64_t tokens) {
+  return {.means = arena.take<float>(dim),
+          .channel_scales = arena.take<float>(dim),
+          .outlier = arena.take<float>(dim),
+          .token_scales = arena.take<float>(tokens),
+          .centered = arena.take<float>(tokens)};
 }
 
 PageFormat::PageFormat(const KvOptions& options) : PageFormat(options, resolve(options.isa)) {}
 
 PageFormat::PageFormat(const KvOptions& options, Isa isa)
     : memory(kernels::memory_kernels(isa)),
-      pages(kernels::page_kernels(isa)),
       kv(kernels::kv_kernels(isa)),
       heads(options.kv_heads),
       dims{options.head_dim, options.value_dim > 0 ? options.value_dim : options.head_dim},
       levels{curve_levels(options.key_bits), curve_levels(options.value_bits)} {}
 
-std::int64_t PageFormat::lane_bytes(Side side, std::int64_t tokens) const {
-  const CodeShape codes(side == kKeys, tokens, dims[side], levels[side].bits);
-  return round_up(4 * codes.words * codes.length + std::int64_t{sizeof(Outstanding)} + 2 * tokens +
-                      5 * dims[side],
-                  4);
+kernels::MatrixView<std::uint32_t> PageFormat::word_shape(Side side, std::int64_t tokens) const {
+  const std::int64_t depth = side == kKeys ? dims[side] : tokens;
+  const std::int64_t columns = side == kKeys ? tokens : dims[side];
+  // Each half of a column's words holds every other code.
+  return {nullptr, divide_up(divide_up(depth, 2) * levels[side].bits, 16), columns, columns};
+}
+
+std::int64_t PageFormat::head_bytes(Side side, std::int64_t tokens) const {
+  const auto words = word_shape(side, tokens);
+  // A token has a scale of two bytes. A channel has a mean and a number of the outlier, of two
+  // bytes each, and a scale of one.
+  return round_up(
+      4 * words.rows * words.columns + std::int64_t{sizeof(Outlier)} + 2 * tokens + 5 * dims[side],
+      4);
 }
 
 Page PageFormat::new_page(const TokenRange& tokens) const {
-  return {tokens, std::make_shared<Buffer>(page_bytes(tokens.count()) + kernels::kOverreach,
-                                           Subject{"a page"})};
+  return {tokens,
+          Shared(tight_buffer(page_bytes(tokens.count()) + kernels::kOverreadBytes, {"a page"}))};
 }
 
-KvLane PageFormat::lane(const Page& page, std::int64_t head, Side side) const {
+PackedHead PageFormat::packed_head(const Page& page, std::int64_t head, Side side) const {
   const std::int64_t tokens = page.tokens.count();
   const std::int64_t dim = dims[side];
-  const std::int64_t keys = lane_bytes(kKeys, tokens);
-  auto* codes = reinterpret_cast<std::uint32_t*>(
-      page.memory->span().data() + head * (keys + lane_bytes(kValues, tokens)) + side * keys);
-  const CodeShape shape(side == kKeys, tokens, dim, levels[side].bits);
-  auto* outstanding = reinterpret_cast<Outstanding*>(codes + shape.words * shape.length);
-  auto* halves = reinterpret_cast<std::uint16_t*>(outstanding + 1);
+  const std::int64_t key_bytes = head_bytes(kKeys, tokens);
+  const std::int64_t start =
+      head * (key_bytes + head_bytes(kValues, tokens)) + (side == kValues ? key_bytes : 0);
+  auto words = word_shape(side, tokens);
+  words.data = reinterpret_cast<std::uint32_t*>(page.memory->span().data() + start);
+  auto* outlier = reinterpret_cast<Outlier*>(words[words.rows]);
+  auto* halves = reinterpret_cast<std::uint16_t*>(outlier + 1);
   return {.is_keys = side == kKeys,
           .tokens = tokens,
           .dim = dim,
           .levels = &levels[side],
-          .codes = codes,
-          .outstanding = outstanding,
+          .words = words,
+          .outlier = outlier,
           .token_scales = halves,
           .means = halves + tokens,
-          .outstanding_numbers = halves + tokens + dim,
+          .outlier_numbers = halves + tokens + dim,
           .channel_scales = reinterpret_cast<std::int8_t*>(halves + tokens + 2 * dim),
           .next = nullptr};
 }
@@ -80,19 +75,16 @@ Page PageFormat::cut(const Page& page, std::int64_t end) const {
   Page kept = new_page({page.tokens.first, end});
   for (std::int64_t head = 0; head < heads; ++head) {
     for (const Side side : kSides) {
-      const KvLane from = lane(page, head, side);
-      const KvLane to = lane(kept, head, side);
-      const CodeShape shape(to);
-      for (std::int64_t w = 0; w < shape.words; ++w) {
-        std::copy_n(from.codes + w * CodeShape(from).length, shape.length,
-                    to.codes + w * shape.length);
-      }
+      const PackedHead from = packed_head(page, head, side);
+      const PackedHead to = packed_head(kept, head, side);
+      for (std::int64_t row = 0; row < to.words.rows; ++row)
+        std::copy_n(from.words[row], to.words.columns, to.words[row]);
       std::copy_n(from.token_scales, to.tokens, to.token_scales);
       std::copy_n(from.means, to.dim, to.means);
       std::copy_n(from.channel_scales, to.dim, to.channel_scales);
-      if (from.outstanding->token < to.tokens) {
-        *to.outstanding = *from.outstanding;
-        std::copy_n(from.outstanding_numbers, to.dim, to.outstanding_numbers);
+      if (from.outlier->token < to.tokens) {
+        *to.outlier = *from.outlier;
+        std::copy_n(from.outlier_numbers, to.dim, to.outlier_numbers);
       }
     }
   }
@@ -102,13 +94,14 @@ Page PageFormat::cut(const Page& page, std::int64_t end) const {
 bool PageFormat::is_sound(const Page& page) const {
   for (std::int64_t head = 0; head < heads; ++head) {
     for (const Side side : kSides) {
-      const KvLane l = lane(page, head, side);
-      const auto [token, form] = *l.outstanding;
-      const DType type = (form & Outstanding::kF16) != 0 ? DType::f16 : DType::bf16;
+      const PackedHead packed = packed_head(page, head, side);
+      const auto [token, flags] = *packed.outlier;
+      const DType outlier_type = (flags & Outlier::kF16) != 0 ? DType::f16 : DType::bf16;
       const double squares =
-          memory.sum_squares({l.token_scales, DType::bf16}, 1, l.tokens + l.dim) +
-          memory.sum_squares({l.outstanding_numbers, type}, 1, l.dim);
-      if (!std::isfinite(squares) || token >= l.tokens || form >= 2 * Outstanding::kCentered)
+          memory.sum_squares({packed.token_scales, DType::bf16}, 1, packed.tokens) +
+          memory.sum_squares({packed.means, DType::bf16}, 1, packed.dim) +
+          memory.sum_squares({packed.outlier_numbers, outlier_type}, 1, packed.dim);
+      if (!std::isfinite(squares) || token >= packed.tokens || flags >= 2 * Outlier::kCentered)
         return false;
     }
   }

@@ -1,10 +1,13 @@
-// What `observe` gathers for each KV head: the sums of its queries q, and of q q'.
+// What `observe` gathers for each KV head: the sums of its queries q, and of q q'. They are GPTQ's
+// calibration data, from which the encoder builds its Hessian.
 #pragma once
 
+#include "exec/threads.h"
 #include "kv/page.h"
 
 namespace spanstep::internal::kv {
 
+/// Copies share their memory until one of them observes.
 class QueryStatistics {
  public:
   /// When the sums hold this many queries they are halved, so that old ones fade and new ones are
@@ -17,28 +20,33 @@ class QueryStatistics {
 
   /// Of no queries, and with no memory.
   QueryStatistics() = default;
-  /// The same, but ready for `add`.
-  explicit QueryStatistics(const PageFormat& format);
+  /// With sums of zero, which stand for `count` queries once `bytes()` has been filled.
+  QueryStatistics(const PageFormat& format, std::int64_t count);
 
-  /// The sums of `format`'s heads take this many.
+  /// The size of `bytes()`, once there are queries.
   static std::int64_t bytes_for(const PageFormat& format);
 
-  /// Adds rows to one head's sums, which hold `held` queries. They must not pass the horizon.
-  /// Gives the number that they then hold.
-  std::int64_t add(const PageFormat& format, std::int64_t head, const kernels::KvRows& queries,
-                   std::int64_t held) const;
-  /// That number, after any count of queries.
-  static std::int64_t held_after(std::int64_t held, std::int64_t count);
+  /// `queries` is [query_heads, tokens, head_dim]. It changes nothing if it throws.
+  void observe(const PageFormat& format, const Threads& threads, const ConstView& queries);
 
-  [[nodiscard]] const float* sums(std::int64_t head) const { return row(head, padded(dim_)); }
-  /// The sums of q[i] q[j], for j up to i at least.
-  [[nodiscard]] float* row(std::int64_t head, std::int64_t i) const;
+  /// How many queries each head's sums hold.
+  [[nodiscard]] std::int64_t count() const { return count_; }
+  /// The sums of q[i].
+  [[nodiscard]] float* sums(std::int64_t head) const { return products(head, padded(dim_)); }
+  /// The sums of q[i] q[j], for j from 0 to i.
+  [[nodiscard]] float* products(std::int64_t head, std::int64_t i) const;
 
-  std::int64_t count = 0;  ///< How many queries each head's sums hold.
-  Buffer memory;
+  [[nodiscard]] std::span<std::byte> bytes() const {
+    return memory_ ? memory_->span() : std::span<std::byte>();
+  }
+  [[nodiscard]] const Shared<Buffer>& memory() const { return memory_; }
 
  private:
+  void observe_head(const PageFormat& format, const ConstView& queries, std::int64_t head) const;
+
   std::int64_t dim_ = 0;
+  std::int64_t count_ = 0;
+  Shared<Buffer> memory_;
 };
 
 }  // namespace spanstep::internal::kv

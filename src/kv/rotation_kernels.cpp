@@ -1,13 +1,16 @@
-// The codec's rotation: fixed signs, then the Walsh-Hadamard transform. Stored caches depend on it.
+// The codec's rotation R: fixed random signs, then the Walsh-Hadamard transform, which is its own
+// inverse. So R' is the same two steps in the other order. Stored caches depend on R.
 #include "kv/kernel_parts.h"
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA::cache {
 namespace {
 
-/// The Walsh-Hadamard transform of `size` rows, but for its factor.
-SPANSTEP_INLINE void butterflies(float* rows, std::int64_t size, std::int64_t width) {
-  const std::int64_t total = size * width;
-  std::int64_t gap = width;
+/// The Walsh-Hadamard transform of each column, without its factor 1 / sqrt(rows). The rows are
+/// contiguous. It takes two stages at a time, and then the last if their number is odd.
+SPANSTEP_INLINE void butterflies(FloatMatrix x) {
+  float* const rows = x.data;
+  const std::int64_t total = x.rows * x.stride;
+  std::int64_t gap = x.stride;
   for (; 4 * gap <= total; gap *= 4) {
     for (float* block = rows; block < rows + total; block += 4 * gap) {
       for (float* at = block; at < block + gap; at += kLanes) {
@@ -64,45 +67,47 @@ SPANSTEP_INLINE void for_each_transform(std::int64_t dim, bool inverse, Body bod
     body((pass == 1) != inverse ? dim - size : 0, size, factor);
 }
 
-}  // namespace
-
-void rotate_columns(const KvRows& rows, bool inverse) {
-  const std::int64_t width = rows.stride;
-  for_each_transform(rows.count, inverse, [&](std::int64_t first, std::int64_t size, float factor) {
-    float* block = rows.data + first * width;
-    if (inverse) butterflies(block, size, width);
+void transform_columns(FloatMatrix x, bool inverse) {
+  for_each_transform(x.rows, inverse, [&](std::int64_t first, std::int64_t size, float factor) {
+    const FloatMatrix part = x.row_slice(first, size);
+    if (inverse) butterflies(part);
     for (std::int64_t i = 0; i < size; ++i) {
       const V sign = signed_factor(word(static_cast<std::uint32_t>(i)), factor);
-      for (float* at = block + i * width; at < block + (i + 1) * width; at += kLanes)
-        store(hn::Mul(load(at), sign), at);
+      for (float* at = part[i]; at < part[i + 1]; at += kLanes) store(hn::Mul(load(at), sign), at);
     }
-    if (!inverse) butterflies(block, size, width);
+    if (!inverse) butterflies(part);
   });
 }
 
-void rotate_rows(const KvRows& rows, std::int64_t dim, bool inverse) {
-  const std::int64_t stride = rows.stride;
-  for_each_transform(dim, inverse, [&](std::int64_t first, std::int64_t size, float factor) {
-    float* const block = rows.data + first;
-    const std::int64_t total = rows.count * stride;
+// Along a row, the first stages pair lanes within a vector, and the later ones pair whole vectors.
+void transform_rows(FloatMatrix x, bool inverse) {
+  for_each_transform(x.columns, inverse, [&](std::int64_t first, std::int64_t size, float factor) {
+    const FloatMatrix part = x.column_slice(first, size);
     const auto across_vectors = [&] {
-      for (std::int64_t row = 0; row < total; row += stride)
-        butterflies(block + row, size / kLanes, kLanes);
+      for (std::int64_t n = 0; n < part.rows; ++n)
+        butterflies({part[n], size / kLanes, kLanes, kLanes});
     };
     if (inverse) across_vectors();
     const auto live = hn::FirstN(kF, static_cast<std::size_t>(least(size, kLanes)));
     for (std::int64_t i = 0; i < size; i += kLanes) {
       const VU channels = hn::Add(hn::Iota(kU, 0), word(static_cast<std::uint32_t>(i)));
       const V sign = signed_factor(channels, factor);
-      for (std::int64_t at = i; at < total + i; at += stride) {
-        const V x = load(block + at);
-        const V y = inverse ? hn::Mul(lane_butterflies(x, size), sign)
-                            : lane_butterflies(hn::Mul(x, sign), size);
-        store(hn::IfThenElse(live, y, x), block + at);
+      for (std::int64_t n = 0; n < part.rows; ++n) {
+        const V before = load(part[n] + i);
+        const V after = inverse ? hn::Mul(lane_butterflies(before, size), sign)
+                                : lane_butterflies(hn::Mul(before, sign), size);
+        store(hn::IfThenElse(live, after, before), part[n] + i);
       }
     }
     if (!inverse) across_vectors();
   });
 }
+
+}  // namespace
+
+void rotate_rows(FloatMatrix x) { transform_rows(x, false); }
+void unrotate_rows(FloatMatrix x) { transform_rows(x, true); }
+void rotate_columns(FloatMatrix x) { transform_columns(x, false); }
+void unrotate_columns(FloatMatrix x) { transform_columns(x, true); }
 
 }  // namespace spanstep::internal::kernels::SPANSTEP_ISA::cache

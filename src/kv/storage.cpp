@@ -44,8 +44,8 @@ std::span<std::byte> object_bytes(T& object) {
   return std::as_writable_bytes(std::span(&object, 1));
 }
 
-/// Calls `visit(lines, count, dim, stored)` for each lane's sinks, and then for its newest tokens.
-/// `stored` is room for them as they are stored.
+/// Calls `visit(lines, count, dim, stored)` for the sinks of each head's keys and values, and then
+/// for their newest tokens. `stored` is room for them as they are stored.
 template <class Visit>
 void for_each_open_run(const KvLayer& layer, Visit visit) {
   const DType dtype = layer.options.open_dtype;
@@ -89,8 +89,9 @@ class Loader {
     match<std::string_view>("open_dtype", name_of(static_cast<DType>(more.open_dtype)),
                             name_of(layer_.options.open_dtype));
     get_levels(is_first ? DType::f16 : DType::f32);
+    layer_.page_table = Shared(std::vector<Page>());
     is_first ? get_version1_pages() : get_pages(more);
-    for (const Page& page : layer_.pages)
+    for (const Page& page : layer_.pages())
       expect(format_.is_sound(page), "a page holds a number that is not finite, or a bad index");
     get_open_tokens();
     get_statistics(more.queries);
@@ -172,9 +173,9 @@ class Loader {
   }
 
   const Page& add_page(std::int64_t end) {
-    layer_.pages.push_back(format_.new_page({layer_.closed_end, end}));
+    layer_.page_table->push_back(format_.new_page({layer_.closed_end, end}));
     layer_.closed_end = end;
-    return layer_.pages.back();
+    return layer_.page_table->back();
   }
 
   void get_version1_pages() {
@@ -223,10 +224,9 @@ class Loader {
                format_.dims[kKeys] <= QueryStatistics::kLargestDim,
            "its count of observed queries is impossible");
     expect_left(QueryStatistics::bytes_for(format_), 1);
-    layer_.statistics = QueryStatistics(format_);
-    layer_.statistics.count = queries;
-    get(layer_.statistics.memory.span());
-    expect(within(layer_.statistics.memory.span(), DType::f32, 1e35F),
+    layer_.statistics = QueryStatistics(format_, queries);
+    get(layer_.statistics.bytes());
+    expect(within(layer_.statistics.bytes(), DType::f32, 1e35F),
            "a statistic of the queries is out of range");
   }
 
@@ -240,8 +240,8 @@ class Loader {
 
 std::int64_t saved_bytes(const KvLayer& layer) {
   return std::int64_t{sizeof(Header) + sizeof(Extension)} + (4 << layer.options.key_bits) +
-         (4 << layer.options.value_bits) + 8 * std::ssize(layer.pages) + layer.bytes() +
-         std::ssize(layer.statistics.memory.span()) + 4;
+         (4 << layer.options.value_bits) + 8 * std::ssize(layer.pages()) + layer.bytes() +
+         std::ssize(layer.statistics.bytes()) + 4;
 }
 
 void save(const KvLayer& layer, Sink& sink) {
@@ -257,10 +257,10 @@ void save(const KvLayer& layer, Sink& sink) {
   const auto put_object = [&](auto object) { put(object_bytes(object)); };
   put_object(Header::of(layer));
   put_object(Extension{layer.format.dims[kValues], static_cast<int>(dtype), layer.dropped().count(),
-                       std::ssize(layer.pages), layer.statistics.count});
+                       std::ssize(layer.pages()), layer.statistics.count()});
   for (const kernels::KvLevels& levels : layer.format.levels)
     put(std::as_bytes(std::span(levels.table).first(1 << levels.bits)));
-  for (const Page& page : layer.pages) {
+  for (const Page& page : layer.pages()) {
     put_object(page.tokens.count());
     put(layer.format.bytes_of(page));
   }
@@ -268,7 +268,7 @@ void save(const KvLayer& layer, Sink& sink) {
     copy_tokens(layer.format, lines, {stored.data(), dtype, dim}, count, dim);
     put(stored);
   });
-  put(layer.statistics.memory.span());
+  put(layer.statistics.bytes());
   put_object(crc);
   sink.commit();
 }

@@ -15,7 +15,7 @@ void load(KvLayer& layer, const Source& source);
 /// The size of a page in version 1, which has places for the sinks too.
 std::int64_t version1_page_bytes(const PageFormat& format, std::int64_t page_tokens);
 
-/// Moves the codes and statistics of such a page into a new one, which holds its last tokens.
+/// Moves the codes, scales and means of such a page into a new one, which holds its last tokens.
 void import_version1_page(const PageFormat& format, std::int64_t page_tokens,
                           const std::byte* stored, const Page& page);
 

@@ -127,7 +127,7 @@ void LutCodec::decode(const LutLayout& shape, const std::uint8_t* codes, const f
     for (Extents at = box.first; at[0] < box.first[0] + box.size[0]; ++at[0]) {
       decode_page(at, box.size, direct ? lines_at(out, at) : copy);
       if (direct) continue;
-      pages.saturate(buffer.data(), box.size[1] * box.size[2], out.dtype);
+      memory.saturate(buffer.data(), box.size[1] * box.size[2], out.dtype);
       memory.copy(copy, lines_at(out, at), box.size[1], box.size[2]);
     }
   });

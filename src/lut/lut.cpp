@@ -6,8 +6,8 @@
 #include "exec/overlap.h"
 #include "exec/views.h"
 #include "lut/codec.h"
-#include "lut/finite.h"
 #include "lut/options.h"
+#include "simd/finite.h"
 #include "simd/grid_lines.h"
 
 namespace spanstep::internal {

@@ -3,8 +3,8 @@
 #include <cstring>
 
 #include "exec/views.h"
-#include "lut/finite.h"
 #include "lut/page_format.h"
+#include "simd/finite.h"
 #include "simd/grid_lines.h"
 
 namespace spanstep::internal {
@@ -22,7 +22,7 @@ void for_each_block(const PackedPage& page, std::int64_t group, std::int64_t fir
   while (first < end) {
     const PageBlock block(page, group, first, end);
     visit(block.coded, first, group * PageHeader::of(page).group_size);
-    first += block.coded.rows;
+    first += block.coded.words.rows;
   }
 }
 
@@ -55,7 +55,7 @@ void give_sums(const LutCodec& codec, const char* call, float* sums, std::int64_
     if (!std::isfinite(codec.memory.sum_squares(lines(i), rows, length(i))))
       fail(call, ": the sums overflow float32");
   }
-  if (out.dtype != DType::f32) codec.pages.saturate(sums, rows * runs * pitch, out.dtype);
+  if (out.dtype != DType::f32) codec.memory.saturate(sums, rows * runs * pitch, out.dtype);
   for (std::int64_t i = 0; i < runs; ++i)
     codec.memory.copy(lines(i), lines_at(grid_of(out), {0, 0, i * run}), rows, length(i));
 }
@@ -138,10 +138,11 @@ void Lut::unpack(const PackedPage& page, std::int64_t first_token, const View& o
         for (std::int64_t group = 0; group < PageHeader::of(page).groups(); ++group) {
           for_each_block(page, group, first, first + count,
                          [&](const auto& coded, auto token, auto column) {
-                           codec_->pages.expand(coded, rows + (token - first) * dim + column, dim);
+                           codec_->pages.expand(coded, {rows + (token - first) * dim + column,
+                                                        coded.words.rows, coded.length, dim});
                          });
         }
-        if (out.dtype != DType::f32) codec_->pages.saturate(rows, count * dim, out.dtype);
+        if (out.dtype != DType::f32) codec_->memory.saturate(rows, count * dim, out.dtype);
         codec_->memory.copy({rows, DType::f32, dim},
                             lines_at(grid_of(out), {0, task * kTaskTokens, 0}), count, dim);
       });
@@ -159,8 +160,9 @@ void Lut::scores(const PackedPage& keys, const ConstView& queries, const View& o
                      for (std::int64_t group = 0; group < PageHeader::of(keys).groups(); ++group) {
                        for_each_block(keys, group, first, std::min(tokens, first + kTaskTokens),
                                       [&](const auto& coded, auto token, auto column) {
-                                        codec_->pages.score(coded, {left + column, keys.dim(), 1},
-                                                            count, right + token, tokens);
+                                        codec_->pages.score(
+                                            coded, {left + column, count, coded.length, keys.dim()},
+                                            {right + token, count, coded.words.rows, tokens});
                                       });
                      }
                    });
@@ -170,19 +172,19 @@ void Lut::scores(const PackedPage& keys, const ConstView& queries, const View& o
 void Lut::mix(const PackedPage& values, const ConstView& weights, const View& out) {
   const PageHeader h = PageHeader::of(values);
   // Each group has its own padded sums.
-  const std::int64_t width = round_up(std::min(h.group_size, h.dim), kPad);
+  const std::int64_t width = kernels::padded(std::min(h.group_size, h.dim));
   const std::int64_t stride = h.groups() * width;
   const auto [in, sums] = codec_->stage_product({"weights"}, weights, h.tokens, out, h.dim, stride);
   const std::int64_t count = weights.shape[0];
   if (out.size() == 0) return;
-  codec_->team.run(h.groups(), count * h.tokens * h.dim / 4,
-                   [&, left = in, right = sums](std::int64_t group, int) {
-                     for_each_block(values, group, 0, h.tokens,
-                                    [&](const auto& coded, auto token, auto) {
-                                      codec_->pages.mix(coded, {left + token, h.tokens, 1}, count,
-                                                        right + group * width, stride);
-                                    });
-                   });
+  codec_->team.run(
+      h.groups(), count * h.tokens * h.dim / 4,
+      [&, left = in, right = sums](std::int64_t group, int) {
+        for_each_block(values, group, 0, h.tokens, [&](const auto& coded, auto token, auto) {
+          codec_->pages.mix(coded, {left + token, count, coded.words.rows, h.tokens},
+                            {right + group * width, count, coded.length, stride});
+        });
+      });
   give_sums(*codec_, "mix", sums, h.group_size, width, out);
 }
 

@@ -58,14 +58,15 @@ PageBlock::PageBlock(const PackedPage& page, std::int64_t group, std::int64_t fi
       &page.bytes()[4 * (PageHeader::kWords + (group * h.segments + segment) * h.book_words())];
   for (std::int64_t i = 0; i < h.levels(); ++i)
     levels_[i] = read_element(book + i * size_of(h.level_type()), h.level_type());
-  coded = {
-      &page.bytes()[4 * (h.codes_start() + (first_token * h.groups() + group) * h.group_words())],
-      h.groups() * h.group_words(),
-      std::min(end_token, segments.start(segment + 1)) - first_token,
-      std::min<std::int64_t>(h.group_size, h.dim - group * h.group_size),
-      static_cast<int>(h.bits),
-      levels_.data(),
-      h.level_type() == DType::f16 ? reinterpret_cast<const std::uint16_t*>(book) : nullptr};
+  const std::int64_t length = std::min<std::int64_t>(h.group_size, h.dim - group * h.group_size);
+  const std::int64_t start = h.codes_start() + (first_token * h.groups() + group) * h.group_words();
+  coded = {{reinterpret_cast<const std::uint32_t*>(page.bytes().data()) + start,
+            std::min(end_token, segments.start(segment + 1)) - first_token,
+            divide_up(length * h.bits, 32), h.groups() * h.group_words()},
+           length,
+           static_cast<int>(h.bits),
+           levels_.data(),
+           h.level_type() == DType::f16 ? reinterpret_cast<const std::uint16_t*>(book) : nullptr};
 }
 
 }  // namespace spanstep::internal

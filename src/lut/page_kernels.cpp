@@ -2,18 +2,14 @@
 // query. No page is ever decoded whole.
 #include "lut/page_kernels.h"
 
-#include "simd/convert.h"
 #include "simd/lookup.h"
+#include "simd/small_product.h"
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA {
 namespace {
 
 constexpr std::int64_t kWindowRows = 64;
 constexpr std::int64_t kWindowColumns = 128;
-
-SPANSTEP_INLINE std::int64_t row_bytes(std::int64_t length, int bits) {
-  return (length * bits + 31) / 32 * 4;
-}
 
 /// Eight codes are `bits` bytes. This spreads them to a byte each, halving the runs three times.
 SPANSTEP_INLINE std::uint64_t spread_codes(std::uint64_t x, int bits) {
@@ -33,7 +29,7 @@ SPANSTEP_INLINE void expand_any(const std::uint8_t* row, std::int64_t bytes, int
                                 const float* table, std::int64_t first, std::int64_t count,
                                 float* out) {
   std::uint8_t codes[kWindowColumns];
-  const std::int64_t end = (count + kPad - 1) / kPad * kPad;
+  const std::int64_t end = padded(count);
   for (std::int64_t i = 0, at = first / 8 * bits; i < end; i += 8, at += bits) {
     std::uint64_t x = 0;
     if (at + 8 <= bytes) {
@@ -68,7 +64,8 @@ class NibbleTable {
   }
 
   /// `kCodes` codes, to f16.
-  SPANSTEP_INLINE void expand(const std::uint8_t* from, std::uint16_t* out) const {
+  SPANSTEP_INLINE void expand(const std::uint8_t* from, Float16* halves) const {
+    auto* out = reinterpret_cast<std::uint16_t*>(halves);
     const Bytes bytes;
     const hn::ScalableTag<std::uint16_t> pairs;
     const auto wide = hn::PromoteTo(pairs, hn::LoadU(hn::Half<Bytes>(), from));
@@ -99,55 +96,38 @@ class NibbleTable {
 };
 #endif
 
-/// `Value` is float, or the bits of an f16.
-template <class Value>
-struct Window {
-  const Value* values;
-  std::int64_t stride;
-  std::int64_t row;  ///< Of its first value, within the whole.
-  std::int64_t column;
-  std::int64_t rows;
-  std::int64_t columns;
-};
-
-SPANSTEP_INLINE V load_value(const float* from) { return load(from); }
-[[maybe_unused]] SPANSTEP_INLINE V load_value(const std::uint16_t* from) { return load_f16(from); }
-
-/// Calls `fill(codes, column, count, out)` for each row of a window, and then `body(window)`.
+/// Decodes the codes a window at a time, into float or `Float16`. It calls
+/// `fill(codes, column, count, out)` for each row of a window, and then `body(window, row, column)`
+/// with the place of the window's first value.
 template <class Value, class Fill, class Body>
 SPANSTEP_INLINE void slide(const Coded coded, Fill fill, Body body) {
-  alignas(64) Value buffer[kWindowRows * kWindowColumns];
-  for (std::int64_t row = 0; row < coded.rows; row += kWindowRows) {
+  alignas(64) std::byte memory[kWindowRows * kWindowColumns * sizeof(Value)];
+  auto* buffer = reinterpret_cast<Value*>(memory);
+  const MatrixView<const std::uint32_t> words = coded.words;
+  for (std::int64_t row = 0; row < words.rows; row += kWindowRows) {
     for (std::int64_t column = 0; column < coded.length; column += kWindowColumns) {
-      const Window<Value> w = {buffer,
-                               kWindowColumns,
-                               row,
-                               column,
-                               least(kWindowRows, coded.rows - row),
-                               least(kWindowColumns, coded.length - column)};
-      const auto* codes = static_cast<const std::uint8_t*>(coded.data) + 4 * row * coded.stride;
-      for (std::int64_t r = 0; r < w.rows; ++r, codes += 4 * coded.stride) {
-        prefetch(codes + 4 * kWindowRows * coded.stride);
-        fill(codes, column, w.columns, buffer + r * kWindowColumns);
+      const MatrixView<const Value> window = {buffer, least(kWindowRows, words.rows - row),
+                                              least(kWindowColumns, coded.length - column),
+                                              kWindowColumns};
+      for (std::int64_t r = 0; r < window.rows; ++r) {
+        prefetch(words[row + r + kWindowRows]);
+        fill(reinterpret_cast<const std::uint8_t*>(words[row + r]), column, window.columns,
+             buffer + r * kWindowColumns);
       }
-      body(w);
+      body(window, row, column);
     }
   }
 }
 
 template <class Body>
 SPANSTEP_INLINE void for_each_window(const Coded& coded, Body body) {
-  if (coded.bits == 0) {
-    return body(Window<float>{static_cast<const float*>(coded.data), coded.stride, 0, 0, coded.rows,
-                              coded.length});
-  }
-  const std::int64_t bytes = row_bytes(coded.length, coded.bits);
+  const std::int64_t bytes = 4 * coded.words.columns;
 #if SPANSTEP_NATIVE_F16
   if (coded.bits == 4 && coded.half_levels != nullptr) {
     const NibbleTable table(coded.half_levels);
     constexpr std::int64_t kRun = NibbleTable::kCodes;
     const auto fill = [&](const std::uint8_t* codes, std::int64_t column, std::int64_t count,
-                          std::uint16_t* out) SPANSTEP_LAMBDA {
+                          Float16* out) SPANSTEP_LAMBDA {
       std::int64_t i = 0;
       for (; i + kRun <= count; i += kRun) table.expand(codes + (column + i) / 2, out + i);
       if (i == count) return;
@@ -155,7 +135,7 @@ SPANSTEP_INLINE void for_each_window(const Coded& coded, Body body) {
       copy_short(rest, codes + (column + i) / 2, bytes - (column + i) / 2);
       table.expand(rest, out + i);
     };
-    return slide<std::uint16_t>(coded, fill, body);
+    return slide<Float16>(coded, fill, body);
   }
 #endif
   const TableSize size = table_size(1 << coded.bits);
@@ -174,42 +154,6 @@ SPANSTEP_INLINE void for_each_window(const Coded& coded, Body body) {
   slide<float>(coded, fill, body);
 }
 
-/// `kCount` outputs by `kVectors` vectors, with their sums in registers.
-template <int kCount, int kVectors, class Value>
-SPANSTEP_INLINE void mix_tile(const Value* values, std::int64_t stride, std::int64_t rows,
-                              Factors weights, float* out, std::int64_t out_stride) {
-  V sums[kCount][kVectors];
-  const auto each_sum = [&](auto action) SPANSTEP_LAMBDA {
-#pragma GCC unroll 4
-    for (int n = 0; n < kCount; ++n) {
-#pragma GCC unroll 16
-      for (int j = 0; j < kVectors; ++j) action(sums[n][j], n, j * kLanes);
-    }
-  };
-  each_sum([&](V& sum, int n, std::int64_t j)
-               SPANSTEP_LAMBDA { sum = load(out + n * out_stride + j); });
-  for (; rows > 0; --rows, values += stride, weights.data += weights.column_stride) {
-    each_sum([&](V& sum, int n, std::int64_t j) SPANSTEP_LAMBDA {
-      sum = hn::MulAdd(splat(weights.data[n * weights.row_stride]), load_value(values + j), sum);
-    });
-  }
-  each_sum([&](V& sum, int n, std::int64_t j)
-               SPANSTEP_LAMBDA { store(sum, out + n * out_stride + j); });
-}
-
-/// Eight or so sums at a time hide the latency of their additions.
-template <int kCount, class Value>
-[[gnu::noinline]] void mix_window(const Window<Value> w, const Factors weights, float* out,
-                                  std::int64_t out_stride) {
-  constexpr int kWide = kCount > 2 ? 2 : 8 / kCount;
-  std::int64_t i = 0;
-  for (; i + kWide * kLanes <= w.columns; i += kWide * kLanes) {
-    mix_tile<kCount, kWide>(w.values + i, w.stride, w.rows, weights, out + i, out_stride);
-  }
-  for (; i < w.columns; i += kLanes)
-    mix_tile<kCount, 1>(w.values + i, w.stride, w.rows, weights, out + i, out_stride);
-}
-
 void pack(const std::uint8_t* codes, std::int64_t count, int bits, std::uint32_t* words) {
   std::uint64_t pending = 0;
   int held = 0;
@@ -224,68 +168,46 @@ void pack(const std::uint8_t* codes, std::int64_t count, int bits, std::uint32_t
   if (held > 0) *words = static_cast<std::uint32_t>(pending);
 }
 
-void expand(const Coded& coded, float* out, std::int64_t out_stride) {
-  for_each_window(coded, [&](const auto& w) SPANSTEP_LAMBDA {
-    for (std::int64_t r = 0; r < w.rows; ++r) {
-      float* to = out + (w.row + r) * out_stride + w.column;
-      for (std::int64_t i = 0; i < w.columns; i += kLanes) {
-        const V x = load_value(w.values + r * w.stride + i);
-        i + kLanes <= w.columns ? store(x, to + i)
-                                : store_first(DType::f32, x, to + i, w.columns - i);
+void expand(const Coded& coded, FloatMatrix out) {
+  for_each_window(coded, [&](auto window, std::int64_t row, std::int64_t column) SPANSTEP_LAMBDA {
+    for (std::int64_t r = 0; r < window.rows; ++r) {
+      float* to = out[row + r] + column;
+      for (std::int64_t i = 0; i < window.columns; i += kLanes) {
+        const V x = load_floats(window[r] + i);
+        i + kLanes <= window.columns ? store(x, to + i)
+                                     : store_first(DType::f32, x, to + i, window.columns - i);
       }
     }
   });
 }
 
-void mix(const Coded& coded, const Factors& weights, std::int64_t count, float* out,
-         std::int64_t out_stride) {
-  for_each_window(coded, [&](const auto& w) SPANSTEP_LAMBDA {
-    for (std::int64_t n = 0; n < count; n += 4) {
-      const Factors part = {weights.data + n * weights.row_stride + w.row * weights.column_stride,
-                            weights.row_stride, weights.column_stride};
-      float* to = out + n * out_stride + w.column;
-      if (count - n >= 4) mix_window<4>(w, part, to, out_stride);
-      if (count - n == 3) mix_window<3>(w, part, to, out_stride);
-      if (count - n == 2) mix_window<2>(w, part, to, out_stride);
-      if (count - n == 1) mix_window<1>(w, part, to, out_stride);
-    }
+void mix(const Coded& coded, ConstFloatMatrix weights, FloatMatrix out) {
+  for_each_window(coded, [&](auto window, std::int64_t row, std::int64_t column) SPANSTEP_LAMBDA {
+    small_product(weights.column_slice(row, window.rows), window,
+                  out.column_slice(column, window.columns), Output::add);
   });
 }
 
-void score(const Coded& coded, const Factors& queries, std::int64_t count, float* out,
-           std::int64_t out_stride) {
-  for_each_window(coded, [&](const auto& w) SPANSTEP_LAMBDA {
-    const std::int64_t whole = w.columns - w.columns % kLanes;
-    for (std::int64_t n = 0; n < count; ++n) {
-      const float* query = queries.data + n * queries.row_stride + w.column;
-      for (std::int64_t r = 0; r < w.rows; ++r) {
-        const auto* row = w.values + r * w.stride;
+void score(const Coded& coded, ConstFloatMatrix queries, FloatMatrix out) {
+  for_each_window(coded, [&](auto window, std::int64_t row, std::int64_t column) SPANSTEP_LAMBDA {
+    const std::int64_t tail = window.columns % kLanes;
+    const std::int64_t whole = window.columns - tail;
+    for (std::int64_t n = 0; n < queries.rows; ++n) {
+      const float* query = queries[n] + column;
+      for (std::int64_t r = 0; r < window.rows; ++r) {
         V sum = hn::Zero(kF);
-        if (whole < w.columns)
-          sum =
-              first_lanes(hn::Mul(load(query + whole), load_value(row + whole)), w.columns - whole);
+        if (tail > 0)
+          sum = first_lanes(hn::Mul(load(query + whole), load_floats(window[r] + whole)), tail);
         for (std::int64_t i = 0; i < whole; i += kLanes)
-          sum = hn::MulAdd(load(query + i), load_value(row + i), sum);
-        out[n * out_stride + w.row + r] += hn::GetLane(hn::SumOfLanes(kF, sum));
+          sum = hn::MulAdd(load(query + i), load_floats(window[r] + i), sum);
+        out[n][row + r] += hn::GetLane(hn::SumOfLanes(kF, sum));
       }
     }
   });
-}
-
-void saturate(float* values, std::int64_t count, DType dtype) {
-  const float limit = dtype == DType::f16    ? 65504
-                      : dtype == DType::bf16 ? 0x1.FEp127F
-                                             : 0x1.FFFFFEp127F;
-  const auto clamp = [&](V x) SPANSTEP_LAMBDA {
-    return hn::Min(hn::Max(x, splat(-limit)), splat(limit));
-  };
-  std::int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(clamp(load(values + i)), values + i);
-  for (; i < count; ++i) values[i] = least(most(values[i], -limit), limit);
 }
 
 }  // namespace
 
-const PageKernels kPageKernels = {pack, expand, mix, score, saturate};
+const PageKernels kPageKernels = {pack, expand, mix, score};
 
 }  // namespace spanstep::internal::kernels::SPANSTEP_ISA

@@ -250,6 +250,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   SPANSTEP_DEFINE(page_describe);
   SPANSTEP_DEFINE(kv_create);
   SPANSTEP_DEFINE(kv_fork);
+  SPANSTEP_DEFINE(kv_extend);
   SPANSTEP_DEFINE(kv_append);
   SPANSTEP_DEFINE(kv_read);
   SPANSTEP_DEFINE(kv_observe);

@@ -166,8 +166,20 @@ void mean_of_lines(const Lines& source, std::int64_t lines, std::int64_t length,
   }
 }
 
+void saturate(float* values, std::int64_t count, DType dtype) {
+  const float limit = dtype == DType::f16    ? 65504
+                      : dtype == DType::bf16 ? 0x1.FEp127F
+                                             : 0x1.FFFFFEp127F;
+  const auto clamp = [&](V x) SPANSTEP_LAMBDA {
+    return hn::Min(hn::Max(x, splat(-limit)), splat(limit));
+  };
+  std::int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(clamp(load(values + i)), values + i);
+  for (; i < count; ++i) values[i] = least(most(values[i], -limit), limit);
+}
+
 }  // namespace
 
-const MemoryKernels kMemoryKernels = {copy, sum_squares, mean_of_lines};
+const MemoryKernels kMemoryKernels = {copy, sum_squares, mean_of_lines, saturate};
 
 }  // namespace spanstep::internal::kernels::SPANSTEP_ISA

@@ -23,6 +23,8 @@ struct MemoryKernels {
   double (*sum_squares)(const Lines& values, std::int64_t lines, std::int64_t length);
   /// The mean of contiguous float32 lines, summed from the first on. `length` is a multiple of 16.
   void (*mean_of_lines)(const Lines& values, std::int64_t lines, std::int64_t length, float* mean);
+  /// Brings floats into the finite range of `dtype`, so that a copy to it gives no infinity.
+  void (*saturate)(float* values, std::int64_t count, DType dtype);
 };
 
 SPANSTEP_DISPATCH(MemoryKernels, memory_kernels)

@@ -1,4 +1,4 @@
-#include "lut/finite.h"
+#include "simd/finite.h"
 
 #include <atomic>
 #include <cmath>
