@@ -42,18 +42,18 @@ def error_chart(panels: dict[str, Points]) -> str:
         decade = 340 / (high - low)
         parts += [
             text(left, 22, f"{title}: attention error"),
-            text(left + 160, 420, "bits a value"),
+            text(left + 85, 420, "bits a value"),
         ]
         for power in range(low, high + 1):
             y = 40 + decade * (high - power)
             parts.append(f"<path d='M{left} {y:.1f} h400' stroke='#e4e4e4'/>")
             parts.append(text(left - 6, y + 4, f"1e{power}", "end"))
-        parts += [text(left + 50 * (bits - 2), 398, str(bits), "middle") for bits in range(2, 10)]
+        parts += [text(left + 80 * (bits - 2), 398, str(bits), "middle") for bits in range(2, 6)]
         label_y = 0.0
         for name in sorted(points, key=logs.__getitem__, reverse=True):
-            x, y = left + 50 * (points[name][0] - 2), 40 + decade * (high - logs[name])
+            x, y = left + 80 * (points[name][0] - 2), 40 + decade * (high - logs[name])
             label_y = max(y, label_y + 14)
-            label_x = max(x + 20, left + 180)
+            label_x = max(x + 20, left + 235)
             color = "#d55e00" if name.startswith("KvCache") else "#0072b2"
             parts += [
                 f"<circle cx='{x:.1f}' cy='{y:.1f}' r='4' fill='{color}'/>",

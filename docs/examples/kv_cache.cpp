@@ -1,4 +1,4 @@
-// Two sequences share a prompt's closed pages. One of them tries a draft, and takes it back.
+// Two sequences share a prompt. One of them checks a draft, and keeps a part of it.
 #include <spanstep/kv_cache.h>
 
 #include <cmath>
@@ -11,6 +11,7 @@ namespace {
 constexpr std::int64_t kKvHeads = 2;
 constexpr std::int64_t kQueryHeads = 8;
 constexpr std::int64_t kDim = 64;
+constexpr std::int64_t kPromptTokens = 1050;
 
 /// One layer's attention for some new tokens. The seed stands in for a model and those tokens.
 std::vector<float> forward(spanstep::KvCache& cache, std::int64_t tokens, unsigned seed) {
@@ -24,12 +25,9 @@ std::vector<float> forward(spanstep::KvCache& cache, std::int64_t tokens, unsign
   const std::vector<float> keys = numbers(kKvHeads);
   const std::vector<float> values = numbers(kKvHeads);
   std::vector<float> out(queries.size());
-
-  const spanstep::ConstView query_view = spanstep::stack(queries.data(), kQueryHeads, tokens, kDim);
-  cache.observe(query_view);
-  cache.append(spanstep::stack(keys.data(), kKvHeads, tokens, kDim),
-               spanstep::stack(values.data(), kKvHeads, tokens, kDim));
-  cache.attend(query_view, 1 / std::sqrt(kDim),
+  cache.extend(spanstep::stack(queries.data(), kQueryHeads, tokens, kDim),
+               spanstep::stack(keys.data(), kKvHeads, tokens, kDim),
+               spanstep::stack(values.data(), kKvHeads, tokens, kDim), 1 / std::sqrt(kDim),
                spanstep::stack(out.data(), kQueryHeads, tokens, kDim));
   return out;
 }
@@ -37,22 +35,26 @@ std::vector<float> forward(spanstep::KvCache& cache, std::int64_t tokens, unsign
 }  // namespace
 
 int main() {
-  spanstep::KvCache plain(
+  spanstep::KvCache first(
       {.kv_heads = kKvHeads, .head_dim = kDim, .open_dtype = spanstep::DType::f16});
-  forward(plain, 1000, 1);  // The prompt.
-  const std::int64_t alone = plain.allocated_bytes();
+  forward(first, kPromptTokens, 1);
+  const std::int64_t alone = first.allocated_bytes();
 
-  spanstep::KvCache drafting = plain.fork();
+  spanstep::KvCache second = first.fork();
   std::printf("one sequence holds %ld bytes, and two hold %ld\n", static_cast<long>(alone),
-              static_cast<long>(plain.allocated_bytes() + drafting.allocated_bytes()));
+              static_cast<long>(first.allocated_bytes() + second.allocated_bytes()));
 
-  // Both get the same token. Then a draft of six more is checked in one call, and rejected.
-  forward(plain, 1, 2);
-  forward(drafting, 1, 2);
-  forward(drafting, 6, 3);
-  drafting.truncate(drafting.tokens() - 6);
+  // A fork also lets a token be tried without a trace.
+  spanstep::KvCache trial = first.fork();
+  const std::vector<float> expected = forward(trial, 1, 4);
 
-  const bool same = forward(drafting, 1, 4) == forward(plain, 1, 4);
-  std::printf("the next token's attention is %s\n", same ? "as if there was no draft" : "changed");
+  // The second checks a draft of eight tokens in one call, accepts three, and decodes on.
+  forward(second, 8, 2);
+  second.truncate(kPromptTokens + 3);
+  forward(second, 1, 3);
+
+  const bool same = forward(first, 1, 4) == expected;
+  std::printf("the second has %ld tokens, and the first is %s\n",
+              static_cast<long>(second.tokens()), same ? "as if it were alone" : "changed");
   return same ? 0 : 1;
 }

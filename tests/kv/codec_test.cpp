@@ -150,7 +150,7 @@ TEST_CASE("sinks that are not first err less than under Q4_0, rotated or not") {
   }
 }
 
-TEST_CASE("a page's outstanding token is kept as it came in 16 bits") {
+TEST_CASE("a page's outlier is kept as it came in 16 bits") {
   for (const DType dtype : kDTypes) {
     const KvOptions options = {.kv_heads = 1, .head_dim = 64};
     const Tokens given(options, 160);

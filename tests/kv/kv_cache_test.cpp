@@ -12,6 +12,8 @@ namespace {
 
 using namespace spanstep;
 
+double heap_bytes() { return static_cast<double>(mallinfo2().uordblks + mallinfo2().hblkhd); }
+
 TEST_CASE("how tokens and queries arrive, and on which threads, makes no difference") {
   for (const DType dtype : kDTypes) {
     const KvOptions options = {.kv_heads = 3,
@@ -99,19 +101,55 @@ TEST_CASE("a prefix that is reused again and again is quantized once") {
   }
 }
 
-TEST_CASE("rejected drafts leave no trace") {
-  const KvOptions options = {.kv_heads = 1, .head_dim = 64};
-  const Tokens tokens(options, 300);
-  const Tokens drafts(options, 32, 2);
-  for (const std::int64_t rejected : {8, 32}) {
+TEST_CASE("a rejected draft may close a page early, but with the codes that it would get later") {
+  const KvOptions options = {.kv_heads = 1, .head_dim = 8, .page_tokens = 32, .draft_tokens = 8};
+  const Tokens tokens(options, 100);
+  const Tokens drafts(options, 8, 2);
+  for (const std::int64_t rejected : {3, 8}) {
     KvCache cache(options);
-    tokens.append_to(cache, 0, 120);
-    for (std::int64_t t = 120; t < 300; ++t) {
-      tokens.append_to(cache, t, 1);
+    KvCache plain(options);
+    KvCache ahead(options);
+    tokens.append_to(ahead, 0, rejected);
+    int closed_early = 0;
+    for (std::int64_t t = 0; t < 80; ++t) {
+      for (KvCache* each : {&cache, &plain}) tokens.append_to(*each, t, 1);
+      tokens.append_to(ahead, t + rejected, 1);
       drafts.append_to(cache, 0, rejected);
       cache.truncate(t + 1);
+      CHECK(Tokens(cache).run(0, t + 1) == Tokens(ahead).run(0, t + 1));
+      closed_early += saved(cache) == saved(plain) ? 0 : 1;
     }
-    CHECK(bool(saved(cache) == saved(filled(options, 300))));
+    CHECK(closed_early == 2 * rejected);
+  }
+}
+
+TEST_CASE("a cache that is cut back for a new text forgets the old text's queries") {
+  const KvOptions options = {.kv_heads = 1, .head_dim = 32};
+  const Tokens tokens(options, 300);
+  Values skewed = gaussian(100 * 32, 3);
+  for (std::size_t i = 0; i < skewed.size(); i += 32) skewed[i] *= 100;
+  struct Cut {
+    std::int64_t from, to;
+    bool forgets;
+  };
+  for (const auto [from, to, forgets] : {Cut{0, 0, true},
+                                         {10, 0, true},
+                                         {300, 0, true},
+                                         {300, 1, true},
+                                         {100, 20, true},
+                                         {100, 68, false},
+                                         {159, 128, false},
+                                         {300, 128, false}}) {
+    KvCache cache(options);
+    observe(cache, skewed, 100);
+    tokens.append_to(cache, 0, from);
+    cache.truncate(to);
+    KvCache unobserved(options);
+    tokens.append_to(unobserved, 0, to);
+    CAPTURE(from, to);
+    if (to == 0) CHECK(cache.allocated_bytes() == unobserved.allocated_bytes());
+    for (KvCache* each : {&cache, &unobserved}) tokens.append_to(*each, to, 300 - to);
+    CHECK((Tokens(cache).run(128, 128) == Tokens(unobserved).run(128, 128)) == forgets);
   }
 }
 
@@ -121,6 +159,55 @@ TEST_CASE("a page that is cut gives back the memory of the tokens that it loses"
   const std::int64_t whole = cache.allocated_bytes();
   cache.truncate(17);
   CHECK(whole - cache.allocated_bytes() > 111 * 256 / 2);
+}
+
+TEST_CASE("a fork that has not grown holds under 20 KB, at any length") {
+  // The second has as many pages as 128,000 tokens make by default.
+  for (const auto& [options, count] : {std::pair(KvOptions{.kv_heads = 8, .head_dim = 128}, 280),
+                                       {{.kv_heads = 1, .head_dim = 4, .page_tokens = 2}, 2000}}) {
+    KvCache parent = filled(options, count);
+    observe(parent, gaussian(8 * options.head_dim, 3));
+    const std::int64_t alone = parent.allocated_bytes();
+    const double before = heap_bytes();
+    KvCache fork = parent.fork();
+    fork.truncate(count - 5);
+    CHECK(heap_bytes() - before < 20000);
+    CHECK(parent.allocated_bytes() + fork.allocated_bytes() - alone < 20000);
+    CHECK(parent.allocated_bytes() + fork.allocated_bytes() > alone);
+  }
+}
+
+TEST_CASE("forks that grow at once on their own threads do not disturb each other") {
+  const KvOptions options = {
+      .kv_heads = 1, .head_dim = 16, .page_tokens = 8, .threads = 1, .draft_tokens = 2};
+  const Tokens tokens(options, 40);
+  const auto grow = [&](KvCache& cache, std::int64_t which) {
+    Values out(16 * (1 + which));
+    const ConstView keys = tokens.keys.view.slice(1, which, 1 + which);
+    cache.truncate(cache.tokens() - which % 2);
+    cache.extend(keys, keys, keys, 0.1, stack(out.data(), 1, 1 + which, 16));
+  };
+  // Whichever grows last finds the memory its own, and writes where the others have just read.
+  for (std::int64_t round = 0; round < 200; ++round) {
+    const auto start = [&] {
+      KvCache cache(options);
+      tokens.append_to(cache, 0, 10 + round % 16);
+      grow(cache, 0);
+      return cache;
+    };
+    std::vector<KvCache> forks;
+    forks.push_back(start());
+    while (forks.size() < 3) forks.push_back(forks.back().fork());
+    {
+      std::array<std::jthread, 3> threads;
+      for (int i = 0; i < 3; ++i) threads[i] = std::jthread([&, i] { grow(forks[i], i); });
+    }
+    for (int i = 0; i < 3; ++i) {
+      KvCache alone = start();
+      grow(alone, i);
+      CHECK(bool(saved(forks[i]) == saved(alone)));
+    }
+  }
 }
 
 TEST_CASE("forks share their closed pages, and go on like the original on their own threads") {
@@ -137,6 +224,7 @@ TEST_CASE("forks share their closed pages, and go on like the original on their 
     Values out(512);
     cache.truncate(kept);
     for (std::int64_t first = 2100; first < 2400; first += 30) {
+      cache.observe(matrix(queries.data(), 8, 64));
       tokens.append_to(cache, first, 30);
       cache.attend(matrix(queries.data(), 8, 64), 0.1, matrix(out.data(), 8, 64));
     }
@@ -170,8 +258,7 @@ TEST_CASE(
   const Tokens tokens(options, 256);
   const Tensor queries({8, 256, 64}, gaussian(8 * 256 * 64, 3));
   const Tensor out({8, 256, 64});
-  const auto heap = [] { return static_cast<double>(mallinfo2().uordblks + mallinfo2().hblkhd); };
-  const double before = heap();
+  const double before = heap_bytes();
   KvCache cache(options);
   CHECK(cache.allocated_bytes() < 4096);
   cache.observe(queries.view);
@@ -181,12 +268,31 @@ TEST_CASE(
       tokens.append_to(cache, 0, cache.tokens() + 256 < count ? 256 : 1);
     cache.attend(queries.view.slice(1, 0, 20), 0.1, out.view.slice(1, 0, 20));
     cache.attend(queries.view.slice(1, 0, 1), 0.1, out.view.slice(1, 0, 1));
-    const double grown = heap() - before;
+    const double grown = heap_bytes() - before;
     const auto reported = static_cast<double>(cache.allocated_bytes());
     CHECK(8 * reported / (256.0 * count) <= most);
     // A sanitizer has a heap of its own, which glibc does not count.
     if (grown > 0) CHECK(std::abs(grown / reported - 1) < 0.02);
   }
+}
+
+TEST_CASE("memory grows in step with the heads, past 2 MiB too") {
+  const Values numbers = gaussian(160 * 128, 1);
+  // 13 heads take the open page past that size. 60 take the statistics and a step's scratch.
+  const auto bytes_per_head = [&](std::int64_t heads) {
+    KvCache cache({.kv_heads = heads, .head_dim = 128, .threads = 1});
+    const auto tokens = [&](std::int64_t rows, std::int64_t count) {
+      return strided(numbers.data(), 3, {rows, count, 128}, {0, 128, 1});
+    };
+    Values out(5 * heads * 16 * 128);
+    cache.observe(tokens(heads, 1));
+    cache.append(tokens(heads, 159), tokens(heads, 159));
+    cache.attend_part(tokens(5 * heads, 16), 0.1, 0, 1, stack(out.data(), 5 * heads, 16, 128), {});
+    return static_cast<double>(cache.allocated_bytes()) / static_cast<double>(heads);
+  };
+  const double of_twelve = bytes_per_head(12);
+  CHECK(bytes_per_head(13) <= of_twelve);
+  CHECK(bytes_per_head(60) <= of_twelve);
 }
 
 TEST_CASE("caches that share scratch hold it once") {

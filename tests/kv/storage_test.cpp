@@ -90,6 +90,10 @@ TEST_CASE("the stored caches of version 1 with real heads open on every instruct
       const Values queries = gaussian(2 * dim, 3);
       CHECK(relative_error(attend(copy, queries, 0.1), after.attention(queries, 1, 0.1).out, {}) <
             1e-4);
+
+      // Once emptied it is a new cache, with today's levels.
+      copy.truncate(0);
+      CHECK(bool(saved(copy) == saved(KvCache(copy.options()))));
     }
   }
 }
@@ -107,7 +111,7 @@ TEST_CASE("the stored cache of version 2 opens on every instruction set") {
     const Tokens decoded(cache);
     CHECK(relative_error(decoded.keys.values(), sample.keys, {}) < 0.05);
     CHECK(relative_error(decoded.values.values(), sample.values, {}) < 0.09);
-    // The outstanding token, and a second sink that goes without the means.
+    // The outlier, and a second sink that goes without the means.
     const auto error_of = [&](int token) {
       return relative_error(decoded.run(token, 1), given.run(token, 1), {});
     };
