@@ -2,6 +2,7 @@
 
 #include <spanstep/kv_cache.h>
 
+#include <cmath>
 #include <cstdio>
 #include <mutex>
 
@@ -15,27 +16,30 @@ struct Totals {
   std::array<double, 2> signal = {};
 };
 
-/// Replaces one window's keys and values by what a cache gives back. The window is one page.
-void round_trip(float* qkv, const Shape& shape, std::int64_t bits, Totals& totals,
-                std::mutex& lock) {
+/// Replaces one window's attention by a cache's. The window is two pages, and a page closes as soon
+/// as it is full, so that the short window's second half sees the first quantized.
+void attend_through_cache(const float* qkv, float* attended, const Shape& shape, std::int64_t bits,
+                          Totals& totals, std::mutex& lock) {
   spanstep::KvCache cache({.kv_heads = shape.heads,
                            .head_dim = shape.head_width(),
                            .key_bits = bits,
                            .value_bits = bits,
-                           .page_tokens = shape.context,
+                           .page_tokens = std::max<std::int64_t>(1, shape.context / 2),
                            .sink_tokens = 0,
                            .threads = 1,
                            .draft_tokens = 0});
-  const auto heads_of = [&](int part) {
-    return spanstep::strided(qkv + part * shape.width, 3,
-                             {shape.heads, shape.context, shape.head_width()},
-                             {shape.head_width(), 3 * shape.width, 1});
+  // The heads side by side at the start of rows of `parts` widths.
+  const auto heads_at = [&](auto* start, std::int64_t parts) {
+    return spanstep::strided(start, 3, {shape.heads, shape.context, shape.head_width()},
+                             {shape.head_width(), parts * shape.width, 1});
   };
-  const Eigen::Map<Matrix<float>> after(qkv, shape.context, 3 * shape.width);
-  const Matrix<float> before = after;
-  cache.observe(heads_of(0));
-  cache.append(heads_of(1), heads_of(2));
-  cache.read(0, heads_of(1), heads_of(2));
+  cache.extend(heads_at(qkv, 3), heads_at(qkv + shape.width, 3), heads_at(qkv + 2 * shape.width, 3),
+               1 / std::sqrt(shape.head_width()), heads_at(attended, 1));
+
+  const Eigen::Map<const Matrix<float>> before(qkv, shape.context, 3 * shape.width);
+  Matrix<float> after = before;
+  cache.read(0, heads_at(after.data() + shape.width, 3),
+             heads_at(after.data() + 2 * shape.width, 3));
 
   const std::scoped_lock held(lock);
   totals.values += static_cast<double>(2 * shape.context * shape.width);
@@ -55,8 +59,9 @@ void print_compression(Model& model, const Batch& validation) {
   for (const int bits : {2, 3, 4, 8}) {
     Totals totals;
     std::mutex lock;
-    const double loss = model.loss(
-        validation, [&](float* qkv) { round_trip(qkv, model.shape, bits, totals, lock); });
+    const double loss = model.loss(validation, [&](const float* qkv, float* attended) {
+      attend_through_cache(qkv, attended, model.shape, bits, totals, lock);
+    });
     const double per_value = 8 * totals.bytes / totals.values;
     std::printf("%4d  %10.2f  %10.1f%%  %9.2e  %11.2e  %+11.4f\n", bits, per_value,
                 100 * per_value / 32, totals.error[0] / totals.signal[0],

@@ -4,7 +4,8 @@
 
 namespace demo {
 
-/// Evaluates the model with its keys and values quantized at several widths, and prints a table.
+/// Evaluates the model with its attention computed by a KV cache at several widths, and prints a
+/// table.
 void print_compression(Model& model, const Batch& validation);
 
 }  // namespace demo

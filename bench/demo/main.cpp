@@ -102,7 +102,7 @@ void compare(std::span<char*> arguments) {
               partner.rate());
   std::printf("Losses are in nats per byte. The curves are in %s\n", plot.c_str());
 
-  std::printf("\nKeys and values of the %s model, in a KvCache with a page for each window:\n",
+  std::printf("\nKeys and values of the %s model, in a KvCache with two pages for each window:\n",
               list[winner].name.c_str());
   print_compression(best, validation);
 }

@@ -10,9 +10,10 @@
 
 namespace demo {
 
-/// Sees, and may change, one layer's [tokens, 3 * width] queries, keys and values of one window.
+/// Sees one layer's [tokens, 3 * width] queries, keys and values of one window, and may replace the
+/// [tokens, width] outputs of their attention.
 template <class Real>
-using QkvHook = std::function<void(Real* qkv)>;
+using QkvHook = std::function<void(const Real* qkv, Real* attended)>;
 
 template <class Real>
 class Pass {
@@ -34,9 +35,9 @@ class Pass {
       Layer& layer = layers_[l];
       layer.attention_norm.forward(x_, w(l, W::kAttentionGain));
       layer.qkv.noalias() = layer.attention_norm.out * w(l, W::kQkv).transpose();
-      for (Eigen::Index row = 0; hook && row < x_.rows(); row += shape_.context)
-        hook(&layer.qkv(row, 0));
       attend(layer);
+      for (Eigen::Index row = 0; hook && row < x_.rows(); row += shape_.context)
+        hook(&layer.qkv(row, 0), &layer.mixed(row, 0));
       x_.noalias() += layer.mixed * w(l, W::kProjection).transpose();
       layer.mlp_norm.forward(x_, w(l, W::kMlpGain));
       layer.hidden.noalias() = layer.mlp_norm.out * w(l, W::kUp).transpose();

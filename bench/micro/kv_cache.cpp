@@ -37,10 +37,10 @@ void add_kv_cache() {
             Filled f(setup, 4, 2048);
             Array numbers(4 * f.view.size());
             const View queries = stack(numbers.floats(), 4 * kHeads, 2048, kHeadDim);
-            if (kind != "append") f.cache.observe(queries);
             const bool observes = kind == "observe_and_append";
             measure(state, setup, f.work(4), [&] {
               f.cache.truncate(0);
+              if (kind == "append_with_feedback") f.cache.observe(queries.slice(1, 0, 8));
               for (std::int64_t first = 0; first < 2048; first += at_once) {
                 if (observes) f.cache.observe(queries.slice(1, first, at_once));
                 f.cache.append(f.view.slice(1, first, at_once), f.view.slice(1, first, at_once));

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-F32, Q4_0 = 0, 2
+F32 = 0
+TYPES = {"F16": 1, "Q4_0": 2, "Q8_0": 8}
 
 
 class Arena(ctypes.Structure):
@@ -41,11 +42,11 @@ class Ggml:
     def empty(self, kind: int, shape: torch.Size) -> ctypes.c_void_p:
         return self("new_tensor", kind, len(shape), (ctypes.c_int64 * len(shape))(*reversed(shape)))
 
-    def q4_0(self, values: torch.Tensor) -> ctypes.c_void_p:
-        result = self.empty(Q4_0, values.shape)
+    def quantized(self, kind: str, values: torch.Tensor) -> ctypes.c_void_p:
+        result = self.empty(TYPES[kind], values.shape)
         ends = map(ctypes.c_void_p, (values.data_ptr(), self.base.ggml_get_data(result)))
         rows = map(ctypes.c_int64, (0, values.shape[:-1].numel(), values.shape[-1]))
-        self.base.ggml_quantize_chunk(Q4_0, *ends, *rows, None)
+        self.base.ggml_quantize_chunk(TYPES[kind], *ends, *rows, None)
         return result
 
     def tensor(self, values: torch.Tensor) -> ctypes.c_void_p:

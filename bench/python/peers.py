@@ -13,7 +13,7 @@ import torch
 
 import ggml
 from charts import ratio_chart
-from timing import Action, race
+from timing import Action, race, turn
 
 BLOCK = [(2304, 768), (768, 768), (3072, 768), (768, 3072)]
 Shapes = list[tuple[int, int]]
@@ -80,6 +80,29 @@ def our_step(rule: spanstep.Rule, shapes: Shapes, **options: Any) -> Action:
     return optimizer.step
 
 
+def ggml_attention(
+    folder: Path, threads: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+) -> dict[str, Action]:
+    """The fastest of ggml's ways: each type of keys, with flash attention or with two products."""
+    context, scale = ggml.Ggml(folder, 1024), ctypes.c_float(keys.shape[-1] ** -0.5)
+    zero = ctypes.c_float(0)
+    transposed_values = context.quantized("F16", values.mT.contiguous())
+    # Query heads may come one by one, as in llama.cpp, or as the rows of their KV head.
+    shapes = {"": queries[:, None], ", grouped": queries.unflatten(0, (len(keys), -1))}
+    paths = {}
+    for kind in ggml.TYPES:
+        k, v = context.quantized(kind, keys), context.quantized(kind, values)
+        for grouping, shaped in shapes.items():
+            q = context.tensor(shaped)
+            flash = context("flash_attn_ext", q, k, v, None, scale, zero, zero)
+            weights = context("soft_max_ext", context("mul_mat", k, q), None, scale, zero)
+            products = context("mul_mat", transposed_values, weights)
+            paths[f"ggml, {kind} flash{grouping}"] = context.runner([flash], threads)
+            paths[f"ggml, {kind} keys{grouping}"] = context.runner([products], threads)
+    fastest = min(paths, key=lambda name: min(turn(paths[name]) for _ in range(3)))
+    return {fastest: paths[fastest]}
+
+
 def attention(folder: Path | None, threads: int) -> tuple[Action, dict[str, Action], int]:
     """One decoding step of 32 query heads on 8 KV heads, and the cached values that it reads."""
     keys, values = torch.randn(2, 8, 16384, 128)
@@ -91,10 +114,7 @@ def attention(folder: Path | None, threads: int) -> tuple[Action, dict[str, Acti
         "PyTorch in float32": lambda: sdpa(queries.view(1, 8, 4, 128), keys[None], values[None]),
     }
     if folder:
-        context = ggml.Ggml(folder, 1024)
-        inputs = context.tensor(queries[:, None]), context.q4_0(keys), context.q4_0(values)
-        result = context("flash_attn_ext", *inputs, None, *map(ctypes.c_float, (scale, 0, 0)))
-        actions["ggml on Q4_0"] = context.runner([result], threads)
+        actions |= ggml_attention(folder, threads, queries, keys, values)
     return lambda: cache.attend(queries, scale), actions, 2 * keys.numel()
 
 

@@ -40,8 +40,8 @@ TEST_CASE("no byte sees the bytes after it") {
   weights.randomize(2);
   const auto last_layer = [&](std::string_view window) {
     Matrix<double> qkv;
-    Pass<double>(kSmall).forward(weights, std::span(&window, 1), [&](double* data) {
-      qkv = Eigen::Map<Matrix<double>>(data, 5, 18);
+    Pass<double>(kSmall).forward(weights, std::span(&window, 1), [&](const double* data, double*) {
+      qkv = Eigen::Map<const Matrix<double>>(data, 5, 18);
     });
     return qkv;
   };

@@ -25,14 +25,6 @@ class KvCache(Object):
         twin._sides = self._sides
         return twin
 
-    def extend(self, queries: Array, keys: Array, values: Array, scale: float) -> Floats:
-        """Observes, appends and attends, as if the new tokens had come one at a time."""
-        buffer = readable(queries, "queries")
-        out = np.empty([*buffer.shape[:-1], self._sides[2]], np.float32)
-        tokens = readable(keys, "keys"), readable(values, "values")
-        self._call("extend", buffer, *tokens, scale, writable(out, "out"))
-        return out
-
     def append(self, keys: Array, values: Array) -> None:
         """Both are [kv_heads, tokens, dim]."""
         self._call("append", readable(keys, "keys"), readable(values, "values"))
@@ -40,6 +32,14 @@ class KvCache(Object):
     def observe(self, queries: Array) -> None:
         """Keys that are quantized later get their errors where such queries do not look."""
         self._call("observe", readable(queries, "queries"))
+
+    def extend(self, queries: Array, keys: Array, values: Array, scale: float) -> Floats:
+        """Observes, appends and attends, as if the new tokens had come one at a time."""
+        buffer = readable(queries, "queries")
+        out = np.empty([*buffer.shape[:-1], self._sides[2]], np.float32)
+        tokens = readable(keys, "keys"), readable(values, "values")
+        self._call("extend", buffer, *tokens, scale, writable(out, "out"))
+        return out
 
     def attend(self, queries: Array, scale: float) -> Floats:
         """For [query_heads, dim] of the last token, or [query_heads, n, dim] of the last n."""
