@@ -21,13 +21,15 @@ constexpr Retention retention_for(std::int64_t call_tokens) {
   return call_tokens <= 16 ? Retention::keep : Retention::release;
 }
 
-/// At least `bytes`: in the `kept` buffer if it is large enough or may grow, and else in its own.
+/// At least `bytes` that may hold anything: in the `kept` buffer if it is large enough or may grow,
+/// and else in a buffer of its own.
 class BorrowedMemory {
  public:
   BorrowedMemory(Buffer& kept, std::int64_t bytes, Retention retention) {
     const bool fits = bytes <= std::ssize(kept.span());
     if (!fits && retention == Retention::keep) kept = tight_buffer(bytes, {"scratch"});
-    if (!fits && retention == Retention::release) own_ = Buffer(bytes, {"scratch"});
+    if (!fits && retention == Retention::release)
+      own_ = Buffer(bytes, {"scratch"}, Buffer::Fill::none);
     data_ = (own_.span().empty() ? kept : own_).span().data();
   }
 
