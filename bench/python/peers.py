@@ -83,24 +83,25 @@ def our_step(rule: spanstep.Rule, shapes: Shapes, **options: Any) -> Action:
 def ggml_attention(
     folder: Path, threads: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
 ) -> dict[str, Action]:
-    """The fastest of ggml's ways: each type of keys, with flash attention or with two products."""
+    """Query heads may come one by one, as in llama.cpp, or grouped as the rows of their KV head.
+    For each, the fastest of ggml's ways: any type, with flash attention or with two products."""
     context, scale = ggml.Ggml(folder, 1024), ctypes.c_float(keys.shape[-1] ** -0.5)
     zero = ctypes.c_float(0)
+    stored = {kind: [context.quantized(kind, x) for x in (keys, values)] for kind in ggml.TYPES}
     transposed_values = context.quantized("F16", values.mT.contiguous())
-    # Query heads may come one by one, as in llama.cpp, or as the rows of their KV head.
     shapes = {"": queries[:, None], ", grouped": queries.unflatten(0, (len(keys), -1))}
-    paths = {}
-    for kind in ggml.TYPES:
-        k, v = context.quantized(kind, keys), context.quantized(kind, values)
-        for grouping, shaped in shapes.items():
-            q = context.tensor(shaped)
+    fastest = {}
+    for grouping, shaped in shapes.items():
+        q, paths = context.tensor(shaped), {}
+        for kind, (k, v) in stored.items():
             flash = context("flash_attn_ext", q, k, v, None, scale, zero, zero)
             weights = context("soft_max_ext", context("mul_mat", k, q), None, scale, zero)
             products = context("mul_mat", transposed_values, weights)
             paths[f"ggml, {kind} flash{grouping}"] = context.runner([flash], threads)
             paths[f"ggml, {kind} keys{grouping}"] = context.runner([products], threads)
-    fastest = min(paths, key=lambda name: min(turn(paths[name]) for _ in range(3)))
-    return {fastest: paths[fastest]}
+        _, name = min((turn(path), name) for name, path in 3 * [*paths.items()])
+        fastest[name] = paths[name]
+    return fastest
 
 
 def attention(folder: Path | None, threads: int) -> tuple[Action, dict[str, Action], int]:
