@@ -26,7 +26,7 @@ class Layer:
 
     @property
     def tokens(self) -> int:
-        return self.k.shape[1]
+        return int(self.k.shape[1])
 
     @property
     def sinks(self) -> int:

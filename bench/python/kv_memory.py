@@ -32,7 +32,7 @@ def allocated_bits(
     kv.append(k[:, BATCH_TOKENS:], k[:, BATCH_TOKENS:])
     for count in BATCH_TOKENS - 1, 1:
         kv.extend(q[:, :count], k[:, :count], k[:, :count], 1.0)
-    return 8 * kv.allocated_bytes / (2 * k.numel())
+    return 8 * kv.allocated_bytes / (2 * heads * tokens * dim)
 
 
 def widest_within(budget: float, layer: Layer) -> tuple[int, int] | None:
