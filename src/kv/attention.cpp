@@ -240,8 +240,8 @@ class Attention {
 
       // This query's outputs, with a row for each split. The product reads a column whole before it
       // writes to it, so its result may be the first of those rows.
-      const kernels::MatrixView<const void> split_outputs = {merged[n], splits_, merged.columns,
-                                                             block_rows_ * merged.stride};
+      const kernels::StridedRows<const void> split_outputs = {merged[n], splits_, merged.columns,
+                                                              block_rows_ * merged.stride};
       format_.kv.multiply({weights.data(), 1, splits_, splits_}, split_outputs, DType::f32,
                           merged.row_slice(n, 1), Output::replace);
       log_sum_exps_of(block)[n] = max + std::log(sum);

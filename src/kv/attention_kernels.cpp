@@ -81,8 +81,8 @@ void dequantize(const PackedHead& head, const HeadScales& scales, FloatMatrix ou
     (head.is_keys ? out[c][outlier] : out[outlier][c]) = scales.outlier[c];
 }
 
-// q . k[t] = token_scales[t] * (R (channel_scales * q) . levels[codes[t]]) + centered[t] * q .
-// means
+// q . k[t] = token_scales[t] * (R (channel_scales * q) . levels[codes[t]])
+//            + centered[t] * (q . means)
 void score_keys(const PackedHead& keys, const HeadScales& key_scales, ConstFloatMatrix queries,
                 FloatMatrix scores, float* scratch) {
   const HeadScales scales = key_scales;  // A copy, which the stores below cannot alias.

@@ -30,7 +30,7 @@ struct Codes {
     return part;
   }
 
-  MatrixView<const std::uint32_t> words;
+  StridedRows<const std::uint32_t> words;
   int bits;
   std::int64_t depth;  ///< The rows of codes that the words hold.
 };
@@ -42,7 +42,7 @@ SPANSTEP_INLINE VU both_halves(int from, int to) {
 
 /// For the first vector of columns: each lane gets its column's code 2 * `pair` in its low half,
 /// and the next code in its high half. A code may straddle two words.
-SPANSTEP_INLINE VU code_pair(MatrixView<const std::uint32_t> words, int bits, int pair) {
+SPANSTEP_INLINE VU code_pair(StridedRows<const std::uint32_t> words, int bits, int pair) {
   const int row = pair * bits / 16;
   const int shift = pair * bits % 16;
   const int low_bits = least(bits, 16 - shift);
@@ -99,7 +99,7 @@ void expand_integers(const Codes& codes, const KvLevels& levels, std::int16_t* s
   const hn::ScalableTag<std::uint8_t> bytes;
   const auto table = hn::LoadDup128(bytes, levels.biased_multiples);
   const VI16 slope = hn::Set(kI16, levels.slope);
-  MatrixView<const std::uint32_t> words = codes.words;
+  StridedRows<const std::uint32_t> words = codes.words;
   const auto put = [&](int pair) SPANSTEP_LAMBDA {
     const VU two = code_pair(words, kBits, pair);
     VI16 multiple;
@@ -256,7 +256,7 @@ void look_up_levels(const PackedHead& head, FloatMatrix out) {
   expand_floats(Codes(head), *head.levels, out);
 }
 
-void pack(MatrixView<const std::uint8_t> codes, const PackedHead& head) {
+void pack(StridedRows<const std::uint8_t> codes, const PackedHead& head) {
   const Codes all(head);
   for (std::int64_t i = 0; i < all.words.columns; i += kLanes) {
     const std::int64_t live = least(kLanes, all.words.columns - i);

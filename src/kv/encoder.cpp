@@ -76,7 +76,7 @@ void Encoder::encode_side(const PackedHead& packed, std::int64_t head, std::int6
   kv.normalize_channels(x, means_, centered, inverse_scales_);
   kv.rotate_columns(x);
 
-  const kernels::MatrixView<std::uint8_t> codes = {codes_, x.rows, x.columns, x.stride};
+  const kernels::StridedRows<std::uint8_t> codes = {codes_, x.rows, x.columns, x.stride};
   kv.round_tokens(x, *packed.levels, has_feedback ? build_hessian(head) : kernels::Hessian(),
                   rounding_, codes, scales);
   for (std::int64_t t = 0; t < packed.tokens; ++t)

@@ -101,7 +101,7 @@ struct TrialSums {
 };
 
 /// Rounds a vector of tokens, times each of `factors`, channel by channel, and leaves the codes in
-/// the scratch. `lower_x` is L times the tokens.
+/// the scratch. `lower_x` is the product of L and the tokens.
 ///
 /// With a Hessian this is GPTQ, or Babai's nearest plane: channel c is rounded after the errors of
 /// the channels before it, times row c of L, have been added to it. As in GPTQ's lazy batches, the
@@ -158,7 +158,7 @@ TrialSums try_scales(const Levels levels, int bits, ConstFloatMatrix tokens,
 /// least-squares scale would shrink every key, and with it the scores that matter most.
 template <class Levels>
 V search_scales(const Levels& levels, int bits, ConstFloatMatrix tokens, ConstFloatMatrix lower_x,
-                Hessian hessian, const RoundingScratch& scratch, MatrixView<std::uint8_t> codes) {
+                Hessian hessian, const RoundingScratch& scratch, StridedRows<std::uint8_t> codes) {
   const hn::Rebind<std::uint8_t, Floats> bytes;
   V square = hn::Zero(kF);  // u' H u
   for (std::int64_t c = 0; c < tokens.rows; ++c) {
@@ -279,7 +279,7 @@ void factor_hessian(Hessian hessian, float floor) {
 }
 
 void round_tokens(FloatMatrix x, const KvLevels& levels, Hessian hessian,
-                  const RoundingScratch& scratch, MatrixView<std::uint8_t> codes, float* scales) {
+                  const RoundingScratch& scratch, StridedRows<std::uint8_t> codes, float* scales) {
   for (std::int64_t t = 0; t < x.columns; t += kLanes) {
     const V rms = load(scales + t);
     const V inverse = hn::IfThenElseZero(hn::Gt(rms, splat(1e-37F)), hn::Div(splat(1), rms));

@@ -7,7 +7,7 @@
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA::cache {
 
-void multiply(ConstFloatMatrix a, MatrixView<const void> b, DType dtype, FloatMatrix out,
+void multiply(ConstFloatMatrix a, StridedRows<const void> b, DType dtype, FloatMatrix out,
               Output output);
 void add_moments(ConstFloatMatrix queries, float* products, float* sums);
 
@@ -15,7 +15,7 @@ void add_moments(ConstFloatMatrix queries, float* products, float* sums);
 void multiply_codes(ConstFloatMatrix a, const PackedHead& head, FloatMatrix out);
 /// out = levels[codes]
 void look_up_levels(const PackedHead& head, FloatMatrix out);
-void pack(MatrixView<const std::uint8_t> codes, const PackedHead& head);
+void pack(StridedRows<const std::uint8_t> codes, const PackedHead& head);
 
 void rotate_rows(FloatMatrix x);
 void rotate_columns(FloatMatrix x);
@@ -30,7 +30,7 @@ void normalize_channels(FloatMatrix x, const float* means, const float* centered
                         const float* factors);
 void factor_hessian(Hessian hessian, float floor);
 void round_tokens(FloatMatrix x, const KvLevels& levels, Hessian hessian,
-                  const RoundingScratch& scratch, MatrixView<std::uint8_t> codes, float* scales);
+                  const RoundingScratch& scratch, StridedRows<std::uint8_t> codes, float* scales);
 
 SPANSTEP_INLINE float sum_of(V x) { return hn::GetLane(hn::SumOfLanes(kF, x)); }
 

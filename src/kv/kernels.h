@@ -36,7 +36,7 @@ struct Hessian {
 inline constexpr int kTrials = 4;
 
 struct RoundingScratch {
-  float* lower_x;      ///< [dim, width]: L times the tokens.
+  float* lower_x;      ///< [dim, width]: the product L x.
   float* errors;       ///< [dim, kTrials * kPad]
   float* codes;        ///< [dim, kTrials * kPad]
   float* corrections;  ///< [kPad, kTrials * kPad]
@@ -67,7 +67,7 @@ struct KvKernels {
   // Products of plain numbers, in product_kernels.cpp.
 
   /// out = a b, or out += a b, where b holds numbers of `dtype`. See `small_product`.
-  void (*multiply)(ConstFloatMatrix a, MatrixView<const void> b, DType dtype, FloatMatrix out,
+  void (*multiply)(ConstFloatMatrix a, StridedRows<const void> b, DType dtype, FloatMatrix out,
                    Output output);
   /// For each query q in turn, adds q to `sums` and q q' to the lower triangle at `products`. Row i
   /// of the triangle has i + 1 floats and its padding.
@@ -98,13 +98,13 @@ struct KvKernels {
   /// Rounds each token under several scales, and keeps the codes and the scale that cost least.
   /// `scales` comes in as the tokens' RMS, `codes` has the shape of `x`, and `x` is overwritten.
   void (*round_tokens)(FloatMatrix x, const KvLevels& levels, Hessian hessian,
-                       const RoundingScratch& scratch, MatrixView<std::uint8_t> codes,
+                       const RoundingScratch& scratch, StridedRows<std::uint8_t> codes,
                        float* scales);
 
   // In code_kernels.cpp.
 
   /// Fills a head's words from [dim, tokens] codes, whose rows are padded.
-  void (*pack)(MatrixView<const std::uint8_t> codes, const PackedHead& head);
+  void (*pack)(StridedRows<const std::uint8_t> codes, const PackedHead& head);
 };
 
 SPANSTEP_DISPATCH(KvKernels, kv_kernels)

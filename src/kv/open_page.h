@@ -30,9 +30,9 @@ class OpenPage {
   }
 
   /// `count` tokens from `slot` on, for products: K' or V.
-  [[nodiscard]] kernels::MatrixView<const void> matrix(std::int64_t head, Side side,
-                                                       std::int64_t slot,
-                                                       std::int64_t count) const {
+  [[nodiscard]] kernels::StridedRows<const void> matrix(std::int64_t head, Side side,
+                                                        std::int64_t slot,
+                                                        std::int64_t count) const {
     const void* start = lines(head, side, slot).data;
     if (side == kKeys) return {start, dims_[kKeys], count, slots_};
     return {start, count, dims_[kValues], dims_[kValues]};

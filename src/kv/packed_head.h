@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "simd/matrix_view.h"
+#include "simd/strided_rows.h"
 
 namespace spanstep::internal::kernels {
 
@@ -57,7 +57,7 @@ struct PackedHead {
   /// Each column holds that column of the codes. Its even codes fill the low halves of its words
   /// from the lowest bit on, and its odd codes the high halves. So a shift and a mask turn a vector
   /// of words into two rows of codes, interleaved as 16-bit integers.
-  MatrixView<std::uint32_t> words;
+  StridedRows<std::uint32_t> words;
   Outlier* outlier;
   std::uint16_t* token_scales;  ///< In bf16, with the sign bit set where `centered[t]` is 0.
   std::uint16_t* means;         ///< In bf16.

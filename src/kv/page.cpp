@@ -27,7 +27,7 @@ PageFormat::PageFormat(const KvOptions& options, Isa isa)
       dims{options.head_dim, options.value_dim > 0 ? options.value_dim : options.head_dim},
       levels{curve_levels(options.key_bits), curve_levels(options.value_bits)} {}
 
-kernels::MatrixView<std::uint32_t> PageFormat::word_shape(Side side, std::int64_t tokens) const {
+kernels::StridedRows<std::uint32_t> PageFormat::word_shape(Side side, std::int64_t tokens) const {
   const std::int64_t depth = side == kKeys ? dims[side] : tokens;
   const std::int64_t columns = side == kKeys ? tokens : dims[side];
   // Each half of a column's words holds every other code.

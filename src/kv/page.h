@@ -78,7 +78,8 @@ struct PageFormat {
   PageFormat(const KvOptions& options, Isa isa);
 
   /// The shape of a head's packed codes, with no memory.
-  [[nodiscard]] kernels::MatrixView<std::uint32_t> word_shape(Side side, std::int64_t tokens) const;
+  [[nodiscard]] kernels::StridedRows<std::uint32_t> word_shape(Side side,
+                                                               std::int64_t tokens) const;
 };
 
 /// What a page stores for a channel's scale, and back.

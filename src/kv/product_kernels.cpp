@@ -5,7 +5,7 @@ namespace spanstep::internal::kernels::SPANSTEP_ISA::cache {
 namespace {
 
 template <class T>
-SPANSTEP_INLINE MatrixView<const T> typed(MatrixView<const void> x) {
+SPANSTEP_INLINE StridedRows<const T> typed(StridedRows<const void> x) {
   return {static_cast<const T*>(x.data), x.rows, x.columns, x.stride};
 }
 
@@ -48,7 +48,7 @@ void add_moments(ConstFloatMatrix queries, float* products, float* sums) {
   kByCount[queries.rows - 1](queries, products, sums);
 }
 
-void multiply(ConstFloatMatrix a, MatrixView<const void> b, DType dtype, FloatMatrix out,
+void multiply(ConstFloatMatrix a, StridedRows<const void> b, DType dtype, FloatMatrix out,
               Output output) {
   if (dtype == DType::f32) small_product(a, typed<float>(b), out, output);
   if (dtype == DType::bf16) small_product(a, typed<BFloat16>(b), out, output);

@@ -3,7 +3,7 @@
 
 #include "exec/threads.h"
 #include "kv/shared.h"
-#include "simd/matrix_view.h"
+#include "simd/strided_rows.h"
 
 namespace spanstep::internal::kv {
 

@@ -103,12 +103,12 @@ template <class Value, class Fill, class Body>
 SPANSTEP_INLINE void slide(const Coded coded, Fill fill, Body body) {
   alignas(64) std::byte memory[kWindowRows * kWindowColumns * sizeof(Value)];
   auto* buffer = reinterpret_cast<Value*>(memory);
-  const MatrixView<const std::uint32_t> words = coded.words;
+  const StridedRows<const std::uint32_t> words = coded.words;
   for (std::int64_t row = 0; row < words.rows; row += kWindowRows) {
     for (std::int64_t column = 0; column < coded.length; column += kWindowColumns) {
-      const MatrixView<const Value> window = {buffer, least(kWindowRows, words.rows - row),
-                                              least(kWindowColumns, coded.length - column),
-                                              kWindowColumns};
+      const StridedRows<const Value> window = {buffer, least(kWindowRows, words.rows - row),
+                                               least(kWindowColumns, coded.length - column),
+                                               kWindowColumns};
       for (std::int64_t r = 0; r < window.rows; ++r) {
         prefetch(words[row + r + kWindowRows]);
         fill(reinterpret_cast<const std::uint8_t*>(words[row + r]), column, window.columns,

@@ -4,13 +4,13 @@
 #include <cstdint>
 
 #include "simd/dispatch.h"
-#include "simd/matrix_view.h"
+#include "simd/strided_rows.h"
 
 namespace spanstep::internal::kernels {
 
 /// Rows of codes, packed from the lowest bit of 32-bit words on.
 struct Coded {
-  MatrixView<const std::uint32_t> words = {};
+  StridedRows<const std::uint32_t> words = {};
   std::int64_t length = 0;  ///< The codes in a row.
   int bits = 0;
   const float* levels = nullptr;

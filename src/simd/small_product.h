@@ -3,7 +3,7 @@
 #pragma once
 
 #include "simd/convert.h"
-#include "simd/matrix_view.h"
+#include "simd/strided_rows.h"
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA {
 
@@ -23,7 +23,7 @@ SPANSTEP_INLINE V load_floats(const Float16* from) { return load_f16(from); }
 /// The `kRows` rows by `kVectors` vectors of a b that start at `row` and `column`, summed in
 /// registers.
 template <int kRows, int kVectors, class T>
-SPANSTEP_INLINE void multiply_tile(ConstFloatMatrix a, MatrixView<const T> b, FloatMatrix out,
+SPANSTEP_INLINE void multiply_tile(ConstFloatMatrix a, StridedRows<const T> b, FloatMatrix out,
                                    Output output, std::int64_t row, std::int64_t column) {
   V sums[kRows][kVectors];
   const auto each_sum = [&](auto action) SPANSTEP_LAMBDA {
@@ -47,8 +47,9 @@ SPANSTEP_INLINE void multiply_tile(ConstFloatMatrix a, MatrixView<const T> b, Fl
 
 /// Rows [first, end) of a b, `kRows` at a time. A strip of b's columns serves them all from L1.
 template <int kRows, class T>
-[[gnu::noinline]] void multiply_in_tiles(ConstFloatMatrix a, MatrixView<const T> b, FloatMatrix out,
-                                         Output output, std::int64_t first, std::int64_t end) {
+[[gnu::noinline]] void multiply_in_tiles(ConstFloatMatrix a, StridedRows<const T> b,
+                                         FloatMatrix out, Output output, std::int64_t first,
+                                         std::int64_t end) {
   // Enough sums to hide the latency of their additions, and few enough to leave registers free.
   constexpr int kVectors = kRows <= 2 || kLanes == 16 ? 4 : 2;
   std::int64_t column = 0;
@@ -66,7 +67,7 @@ template <int kRows, class T>
 /// b's rows from the first on. The rows of b are read, and those of `out` written, in whole
 /// vectors.
 template <class T>
-SPANSTEP_INLINE void small_product(ConstFloatMatrix a, MatrixView<const T> b, FloatMatrix out,
+SPANSTEP_INLINE void small_product(ConstFloatMatrix a, StridedRows<const T> b, FloatMatrix out,
                                    Output output) {
   const std::int64_t whole = a.rows / 4 * 4;
   if (whole > 0) multiply_in_tiles<4>(a, b, out, output, 0, whole);

@@ -16,19 +16,19 @@ inline constexpr std::int64_t kPad = 16;
 /// A row-major matrix in someone else's memory. Kernels take it by value, so that their stores
 /// cannot alias its fields. Its functions are always inlined, as instruction sets share no symbol.
 template <class T>
-struct MatrixView {
+struct StridedRows {
   [[nodiscard, gnu::always_inline]] T* operator[](std::int64_t row) const {
     return data + row * stride;
   }
-  [[nodiscard, gnu::always_inline]] MatrixView row_slice(std::int64_t first,
-                                                         std::int64_t count) const {
+  [[nodiscard, gnu::always_inline]] StridedRows row_slice(std::int64_t first,
+                                                          std::int64_t count) const {
     return {data + first * stride, count, columns, stride};
   }
-  [[nodiscard, gnu::always_inline]] MatrixView column_slice(std::int64_t first,
-                                                            std::int64_t count) const {
+  [[nodiscard, gnu::always_inline]] StridedRows column_slice(std::int64_t first,
+                                                             std::int64_t count) const {
     return {data + first, rows, count, stride};
   }
-  [[gnu::always_inline]] operator MatrixView<const T>() const {
+  [[gnu::always_inline]] operator StridedRows<const T>() const {
     return {data, rows, columns, stride};
   }
 
@@ -38,8 +38,8 @@ struct MatrixView {
   std::int64_t stride;  ///< Elements from row to row.
 };
 
-using FloatMatrix = MatrixView<float>;
-using ConstFloatMatrix = MatrixView<const float>;
+using FloatMatrix = StridedRows<float>;
+using ConstFloatMatrix = StridedRows<const float>;
 
 /// Whether a product replaces what its output holds, or is added to it.
 enum class Output { replace, add };
