@@ -26,8 +26,9 @@ using kernels::SoftmaxState;
 
 /// The most queries in a block.
 constexpr std::int64_t kBlockQueries = 256;
-/// The pages are split until a split has this few, or the call has this many tasks.
+/// The pages that a split should have.
 constexpr std::int64_t kSplitPages = 8;
+/// Splitting stops at this many tasks, so it also bounds the number of splits.
 constexpr std::int64_t kEnoughTasks = 64;
 
 /// Consecutive rows of one KV head's queries, as `QueryRows` numbers them.
@@ -238,8 +239,8 @@ class Attention {
       const float inverse_sum = sum > 0 ? 1 / sum : 0;  // A query that saw nothing gets zeros.
       for (std::int64_t split = 0; split < splits_; ++split) weights[split] *= inverse_sum;
 
-      // This query's outputs, with a row for each split. The product reads a column whole before it
-      // writes to it, so its result may be the first of those rows.
+      // This query's outputs, with a row for each split. They are merged in place, into the first
+      // row: the product sums a whole column before it stores any of it.
       const kernels::StridedRows<const void> split_outputs = {merged[n], splits_, merged.columns,
                                                               block_rows_ * merged.stride};
       format_.kv.multiply({weights.data(), 1, splits_, splits_}, split_outputs, DType::f32,

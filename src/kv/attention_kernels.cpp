@@ -81,8 +81,9 @@ void dequantize(const PackedHead& head, const HeadScales& scales, FloatMatrix ou
     (head.is_keys ? out[c][outlier] : out[outlier][c]) = scales.outlier[c];
 }
 
-// q . k[t] = token_scales[t] * (R (channel_scales * q) . levels[codes[t]])
-//            + centered[t] * (q . means)
+// dot(q, k[t]) = token_scales[t] * dot(R(channel_scales * q), levels[codes[t]])
+//                + centered[t] * dot(q, means)
+// The outlier's score is dot(q, outlier).
 void score_keys(const PackedHead& keys, const HeadScales& key_scales, ConstFloatMatrix queries,
                 FloatMatrix scores, float* scratch) {
   const HeadScales scales = key_scales;  // A copy, which the stores below cannot alias.
@@ -185,12 +186,12 @@ void online_softmax(float* scores, std::int64_t count, std::int64_t begin, std::
 
   V maxima = load(scores);
   for (std::int64_t t = kLanes; t < count; t += kLanes) maxima = hn::Max(maxima, load(scores + t));
-  const float tile_max = hn::GetLane(hn::MaxOfLanes(kF, maxima));
-  if (tile_max > state.max) {
-    const V rescale = exp_nonpositive(splat(state.max - tile_max));
+  const float run_max = hn::GetLane(hn::MaxOfLanes(kF, maxima));
+  if (run_max > state.max) {
+    const V rescale = exp_nonpositive(splat(state.max - run_max));
     for (std::int64_t c = 0; c < dim; c += kLanes)
       store(hn::Mul(load(output + c), rescale), output + c);
-    state = {tile_max, state.sum * hn::GetLane(rescale)};
+    state = {run_max, state.sum * hn::GetLane(rescale)};
   }
 
   const V max = splat(state.max);
@@ -202,7 +203,7 @@ void online_softmax(float* scores, std::int64_t count, std::int64_t begin, std::
   }
   state.sum += sum_of(sum);
   // Scores that have all overflowed to -infinity would pass for masked ones.
-  if (begin < end && !__builtin_isfinite(tile_max)) state.sum = __builtin_nanf("");
+  if (begin < end && !__builtin_isfinite(run_max)) state.sum = __builtin_nanf("");
 }
 
 }  // namespace

@@ -8,18 +8,19 @@
 namespace spanstep::internal::kernels::SPANSTEP_ISA::cache {
 namespace {
 
-/// Products take the rows of codes in runs of this many, which start on a word at every width.
-constexpr std::int64_t kRun = 128;
+/// Products take the rows of codes in chunks of this many, which start on a word at every width. A
+/// row is a channel of the keys, or a token of the values.
+constexpr std::int64_t kChunkDepth = 128;
 
 /// Some rows and columns of a head's codes.
 struct Codes {
   SPANSTEP_INLINE explicit Codes(const PackedHead& head)
       : words(head.words), bits(head.levels->bits), depth(head.depth()) {}
 
-  /// The run of rows that starts at row `first`.
-  [[nodiscard]] SPANSTEP_INLINE Codes run(std::int64_t first) const {
+  /// The chunk of rows that starts at row `first`.
+  [[nodiscard]] SPANSTEP_INLINE Codes chunk(std::int64_t first) const {
     Codes part = *this;
-    part.depth = least(kRun, depth - first);
+    part.depth = least(kChunkDepth, depth - first);
     part.words = words.row_slice(first / 32 * bits, ((part.depth + 1) / 2 * bits + 15) / 16);
     return part;
   }
@@ -72,13 +73,13 @@ void expand_floats(const Codes& codes, const KvLevels& levels, FloatMatrix out) 
   if (size == TableSize::many) expand_by<TableSize::many>(codes, levels.table, out);
 }
 
-/// The product with one run in float32, for levels without a unit and targets without vectors.
-[[gnu::noinline]] void multiply_floats(ConstFloatMatrix a, const Codes& run, const KvLevels& levels,
-                                       FloatMatrix out, Output output) {
+/// The product with one chunk in float32, for levels without a unit and targets without vectors.
+[[gnu::noinline]] void multiply_floats(ConstFloatMatrix a, const Codes& chunk,
+                                       const KvLevels& levels, FloatMatrix out, Output output) {
   constexpr std::int64_t kColumns = 2 * kPad;
-  alignas(64) float memory[kRun * kColumns];
-  for (std::int64_t i = 0; i < run.words.columns; i += kColumns) {
-    const Codes part = run.columns(i, kColumns);
+  alignas(64) float memory[kChunkDepth * kColumns];
+  for (std::int64_t i = 0; i < chunk.words.columns; i += kColumns) {
+    const Codes part = chunk.columns(i, kColumns);
     const FloatMatrix strip = {memory, part.depth, part.words.columns, kColumns};
     expand_floats(part, levels, strip);
     small_product<float>(a, strip, out.column_slice(i, strip.columns), output);
@@ -123,9 +124,9 @@ void expand_integers(const Codes& codes, const KvLevels& levels, std::int16_t* s
   for (int pair = 0; pair < pairs; ++pair) put(pair);
 }
 
-/// A run of a's columns. Each row is rounded to whole multiples of its own unit.
+/// A chunk of a's columns. Each row is rounded to whole multiples of its own unit.
 struct RoundedRows {
-  alignas(64) std::int16_t multiples[kTileQueries][kRun];
+  alignas(64) std::int16_t multiples[kTileQueries][kChunkDepth];
   float units[kTileQueries];  ///< The row's unit times the levels': that of a sum of products.
 };
 
@@ -133,7 +134,8 @@ struct RoundedRows {
 SPANSTEP_INLINE void round_rows(ConstFloatMatrix a, const KvLevels& levels, RoundedRows& rounded) {
   // A sum of products is at most the row's total size times the largest level. The margin is for
   // the rounding.
-  const float per_total = -levels.table[0] / levels.unit * (1.001F / 0x1p31F);
+  const float largest_level = -levels.table[0] / levels.unit;  // The first is the most negative.
+  const float unit_per_total = largest_level * (1.001F / 0x1p31F);
   const std::int64_t last = (a.columns - 1) / kLanes * kLanes;
   for (std::int64_t n = 0; n < a.rows; ++n) {
     const float* row = a[n];
@@ -146,7 +148,7 @@ SPANSTEP_INLINE void round_rows(ConstFloatMatrix a, const KvLevels& levels, Roun
       total = hn::Add(total, size);
     }
     const V by_peak = hn::MulAdd(hn::MaxOfLanes(kF, peak), splat(1.0F / 32767), splat(1e-37F));
-    const V by_total = hn::Mul(hn::SumOfLanes(kF, total), splat(per_total));
+    const V by_total = hn::Mul(hn::SumOfLanes(kF, total), splat(unit_per_total));
     // Adding 0 times the total makes the unit NaN if a number is not finite, which Max may hide.
     const V unit = hn::MulAdd(by_total, splat(0), hn::Max(by_peak, by_total));
     const V inverse = hn::Div(splat(1), unit);
@@ -176,7 +178,7 @@ template <int kRows, int kVectors>
   for (const std::int16_t* end = row + depth; row < end; row += 2, strip += kStripStride) {
     unrolled<kRows>([&](int n) SPANSTEP_LAMBDA {
       std::int32_t pair;
-      std::memcpy(&pair, row + n * kRun, sizeof pair);
+      std::memcpy(&pair, row + n * kChunkDepth, sizeof pair);
       unrolled<kVectors>([&](int j) SPANSTEP_LAMBDA {
         const int i = n * kVectors + j;
         sums[i] = hn::ReorderWidenMulAccumulate(kI, hn::BitCast(kI16, hn::Set(kI, pair)),
@@ -205,9 +207,9 @@ SPANSTEP_INLINE void multiply_strip(const RoundedRows& a, const std::int16_t* st
   if (out.rows - n == 1) multiply_strip_tile<1, kVectors>(a, n, strip, depth, out, output);
 }
 
-/// The product with one run in integers. Meanwhile it prefetches as many words from `upcoming` on
-/// as the run has.
-[[gnu::noinline]] void multiply_integers(ConstFloatMatrix a, const Codes& run,
+/// The product with one chunk in integers. Meanwhile it prefetches as many words from `upcoming` on
+/// as the chunk has.
+[[gnu::noinline]] void multiply_integers(ConstFloatMatrix a, const Codes& chunk,
                                          const KvLevels& levels, const std::uint32_t* upcoming,
                                          FloatMatrix out, Output output) {
   constexpr decltype(&expand_integers<1>) kByBits[] = {
@@ -215,19 +217,19 @@ SPANSTEP_INLINE void multiply_strip(const RoundedRows& a, const std::int16_t* st
       expand_integers<5>, expand_integers<6>, expand_integers<7>, expand_integers<8>};
   RoundedRows rounded;
   round_rows(a, levels, rounded);
-  alignas(64) std::int16_t strip[kRun / 2 * kStripStride];
-  const std::int64_t column_words = run.words.rows;
-  for (std::int64_t i = 0; i < run.words.columns; i += 2 * kLanes) {
-    const int vectors = i + kLanes < run.words.columns ? 2 : 1;
+  alignas(64) std::int16_t strip[kChunkDepth / 2 * kStripStride];
+  const std::int64_t column_words = chunk.words.rows;
+  for (std::int64_t i = 0; i < chunk.words.columns; i += 2 * kLanes) {
+    const int vectors = i + kLanes < chunk.words.columns ? 2 : 1;
     for (int j = 0; j < vectors; ++j) {
       const std::int64_t column = i + j * kLanes;
       for (std::int64_t at = column * column_words; at < (column + kLanes) * column_words; at += 16)
         prefetch(upcoming + at);
-      kByBits[run.bits - 1](run.columns(column, kLanes), levels, strip + 2 * j * kLanes);
+      kByBits[chunk.bits - 1](chunk.columns(column, kLanes), levels, strip + 2 * j * kLanes);
     }
     const FloatMatrix to = out.column_slice(i, vectors * kLanes);
-    vectors == 2 ? multiply_strip<2>(rounded, strip, run.depth, to, output)
-                 : multiply_strip<1>(rounded, strip, run.depth, to, output);
+    vectors == 2 ? multiply_strip<2>(rounded, strip, chunk.depth, to, output)
+                 : multiply_strip<1>(rounded, strip, chunk.depth, to, output);
   }
 }
 
@@ -237,18 +239,18 @@ SPANSTEP_INLINE void multiply_strip(const RoundedRows& a, const std::int16_t* st
 
 void multiply_codes(ConstFloatMatrix a, const PackedHead& head, FloatMatrix out) {
   const Codes all(head);
-  for (std::int64_t first = 0; first < all.depth; first += kRun) {
-    const Codes run = all.run(first);
-    const ConstFloatMatrix part = a.column_slice(first, run.depth);
+  for (std::int64_t first = 0; first < all.depth; first += kChunkDepth) {
+    const Codes chunk = all.chunk(first);
+    const ConstFloatMatrix part = a.column_slice(first, chunk.depth);
     const Output output = first == 0 ? Output::replace : Output::add;
 #if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
     if (head.levels->unit > 0) {
       const Codes next(head.next != nullptr ? *head.next : head);
-      multiply_integers(part, run, *head.levels, next.run(first).words.data, out, output);
+      multiply_integers(part, chunk, *head.levels, next.chunk(first).words.data, out, output);
       continue;
     }
 #endif
-    multiply_floats(part, run, *head.levels, out, output);
+    multiply_floats(part, chunk, *head.levels, out, output);
   }
 }
 

@@ -1,5 +1,6 @@
-// What earlier tokens read as changes only when a page closes. So the new tokens go in stretches,
-// each from one closing token to the next, and one causal attention serves a whole stretch.
+// Closing a page quantizes its tokens, which changes what later queries see. So the new tokens go
+// in stretches, each from one closing token to the next, and one causal attention serves a whole
+// stretch.
 #include "kv/extend.h"
 
 #include <optional>
@@ -28,6 +29,8 @@ void extend_in_stretches(KvLayer& layer, const ExtendCall& call, const View& out
 
   while (layer.tokens < given.end) {
     const std::int64_t first = layer.tokens;
+    // The token that closes a page goes alone, as its query must reach the statistics before that
+    // page is encoded. After it, `closing_token` is the next page's.
     if (first == layer.closing_token()) {
       observe_until(first + 1);
       append_until(first + 1);

@@ -59,8 +59,8 @@ struct KvKernels {
                      FloatMatrix outputs, float* scratch);
   /// One step of one query's online softmax. It caps the `count` scores unless `cap` is 0, masks
   /// all outside [begin, end), and replaces each by its weight exp(score - max). If the maximum
-  /// rises, it scales down the sum and the `dim` numbers of `output` to match. A score that has
-  /// overflowed leaves a sum of NaN.
+  /// rises, it scales down the sum and the `dim` numbers of `output` to match. It leaves a sum of
+  /// NaN if the highest of those scores has overflowed.
   void (*online_softmax)(float* scores, std::int64_t count, std::int64_t begin, std::int64_t end,
                          float cap, SoftmaxState& state, float* output, std::int64_t dim);
 

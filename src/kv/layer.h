@@ -85,7 +85,7 @@ struct KvLayer : KvContents {
 
  private:
   /// The tokens of a whole page that starts at `first`. The first page is shorter by the sinks, so
-  /// that pages end on multiples of their length.
+  /// that pages end on multiples of their length, until a cut shortens one.
   [[nodiscard]] kv::TokenRange page_from(std::int64_t first) const {
     return {first, (first == options.sink_tokens ? 0 : first) + options.page_tokens};
   }
