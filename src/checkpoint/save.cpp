@@ -46,10 +46,11 @@ void Saver::add(const std::string& name, const safetensors::Entry& entry, const 
 
 void Saver::add_metadata(const Catalog& catalog, const SaveOptions& options) {
   Json::Array groups;
-  for (const Group& group : catalog.groups) groups.push_back(rule_json(group.rule, group.precision));
+  for (const Group& group : catalog.groups)
+    groups.push_back(rule_json(group.rule, group.precision));
   Json::Object params;
   for (const Parameter& param : catalog.params)
- params[param.name] = {static_cast<std::int64_t>(param.group)};
+    params[param.name] = {static_cast<std::int64_t>(param.group)};
   Json::Array keys;
   for (const auto& [key, value] : options.metadata) {
     check_text(key, "save: a key of the metadata");

@@ -10,7 +10,8 @@ using namespace internal;
 std::string Optimizer::describe() const {
   const Catalog& catalog = registry_->catalog;
   Json::Array groups;
-  for (const Group& group : catalog.groups) groups.push_back(rule_json(group.rule, group.precision));
+  for (const Group& group : catalog.groups)
+    groups.push_back(rule_json(group.rule, group.precision));
   Json::Array params;
   for (const Parameter& param : catalog.params) {
     const View& weights = param.binding.weights;

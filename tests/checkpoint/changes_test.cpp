@@ -226,7 +226,10 @@ TEST_CASE("a clipped float64 run resumes with its bits, in any order of paramete
       const int number = i * stride % kCount;
       const View weights = network.tensors.emplace_back(Shape{9}, Values(), DType::f64).view;
       const View gradient =
-          network.tensors.emplace_back(Shape{9}, gaussian(9, number, std::pow(1.3F, static_cast<float>(number)))).view;
+          network.tensors
+              .emplace_back(Shape{9},
+                            gaussian(9, number, std::pow(1.3F, static_cast<float>(number))))
+              .view;
       network.optimizer.add(group, std::to_string(number), weights, gradient);
     }
     if (!from.empty()) network.optimizer.load(from, kWhole);
