@@ -30,8 +30,8 @@ struct Contender {
 /// Each at the rate that suits the default model, without weight decay. AdamW comes first.
 std::vector<Contender> contenders();
 
-/// `names` is "all", a list with commas, or empty for the headline rules. One that is named in a list
-/// counts as a headline.
+/// `names` is "all", a list with commas, or empty for the headline rules. One that is named in a
+/// list counts as a headline.
 std::vector<Contender> choose(const std::string& names);
 
 }  // namespace demo

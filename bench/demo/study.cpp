@@ -177,8 +177,7 @@ void study(std::span<char*> arguments) {
 
   Study runs(settings, folder);
   std::vector<Result> results;
-  for (const Contender& contender : list)
-    results.push_back(runs.examine(contender, results));
+  for (const Contender& contender : list) results.push_back(runs.examine(contender, results));
   runs.set_clocks(results);
   print_tables(results);
 
