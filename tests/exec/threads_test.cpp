@@ -26,7 +26,7 @@ bool runs_each_once(int workers, int phases) {
       is_busy[worker] = false;
     });
   }
-  return !clashed && std::ranges::count(runs, phases) == std::ssize(runs);
+  return !clashed && std::count(runs.begin(), runs.end(), phases) == std::ssize(runs);
 }
 
 TEST_CASE("eight threads work at once when eight are asked for") {
@@ -38,7 +38,7 @@ TEST_CASE("eight threads work at once when eight are asked for") {
     ++seats[worker];
     for (++arrived; arrived < 8;) std::this_thread::yield();
   });
-  CHECK(std::ranges::count(seats, 1) == 8);
+  CHECK(std::count(seats.begin(), seats.end(), 1) == 8);
 }
 
 TEST_CASE("every task runs once, as the team grows and shrinks") {
