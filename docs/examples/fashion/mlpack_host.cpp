@@ -83,7 +83,7 @@ bool compare(bool is_mlp, const Data& data, const Data& test, int steps) {
   std::array networks = {make_network(is_mlp), make_network(is_mlp), make_network(is_mlp),
                          make_network(is_mlp)};
   // From 3.10 on, ensmallen divides its own rules' step size by the batch's.
-  const double own_rate = ENS_VERSION_MAJOR < 3 ? 1e-3 : 1e-3 * kBatch;
+  const double own_rate = ENS_VERSION_MAJOR < 3 ? 1e-3 : 1e-3 * int{kBatch};
   const Watch theirs = train(networks[0], ens::AdamUpdate(), own_rate, data, steps);
   const Watch ours = train(networks[1], update_for(networks[1], adam), 1, data, steps);
   const Update muon = update_for(networks[2], spanstep::Muon{});
