@@ -126,9 +126,14 @@ TEST_CASE("lists of coefficients that cannot work are refused") {
   CHECK_NOTHROW(once({1.000004, -4, 4}));
   // The first step is harmless; the second meets the 1.26 that it leaves.
   check_error([&] { with({{3.4445, -4.7750, 2.0315}, {1.2, -1, 0}}); }, {"uphill"});
-  Rig rig({Muon{}, {2, 2}});
-  check_error([&] { rig.optimizer.set_rule(rig.group, Muon{.row_norm_beta = 0.9}); },
-              {"row_norm_beta"});
+}
+
+TEST_CASE("NorMuon can be turned on for a group that has parameters") {
+  const Muon rule = {.row_norm_beta = 0.9};
+  Rig changed({Muon{}, {6, 4}});
+  changed.optimizer.set_rule(changed.group, rule);
+  changed.advance(0, 4);
+  CHECK(same_bits(changed.weights.values(), Trial{rule, {6, 4}}.run()));
 }
 
 TEST_CASE("statistics describe the step, and do not change it") {

@@ -168,6 +168,9 @@ TEST_CASE("seeded random shapes, strides, types and options follow the formulas"
           if constexpr (requires { r.momentum; }) r.momentum = between(0, 0.99);
           if constexpr (requires { r.eps; }) r.eps = std::pow(10, between(-8, -2));
           if constexpr (requires { r.ns_steps; }) r.ns_steps = up_to(7) - 1;
+          if constexpr (requires { r.poles; }) {
+            if (r.method == MuonMethod::direct) r.poles = 1 + std::exchange(r.ns_steps, 5) % 2;
+          }
           if constexpr (requires { r.tile_size; }) r.tile_size = up_to(40);
           if constexpr (requires { r.row_blend; }) r.row_blend = between(0, 1);
           if constexpr (requires { r.buffer_capacity; }) r.buffer_capacity = up_to(4);
