@@ -44,6 +44,12 @@ struct KvOptions {
   double soft_cap = 0;
 };
 
+/// The tokens from `first` up to, but without, `end`.
+struct KvRange {
+  std::int64_t first = 0;
+  std::int64_t end = 0;
+};
+
 /// Views may have any type and strides. Not for use from two threads at once.
 class SPANSTEP_API KvCache {
  public:
@@ -64,6 +70,12 @@ class SPANSTEP_API KvCache {
   void extend(const ConstView& queries, const ConstView& keys, const ConstView& values,
               double scale, const View& out);
 
+  /// `extend` under a mask: the queries of new token i see only what lies within `ranges[i]`.
+  /// `log_sum_exp` is that of `attend_part`.
+  void extend_within(const ConstView& queries, const ConstView& keys, const ConstView& values,
+                     double scale, std::span<const KvRange> ranges, const View& out,
+                     const View& log_sum_exp);
+
   /// [kv_heads, tokens, head_dim] and [kv_heads, tokens, value_dim], finite and below 1e18 in size.
   /// It closes pages at once, so the queries of a long prompt would then see even their nearest
   /// tokens quantized. `extend` avoids that.
@@ -83,6 +95,11 @@ class SPANSTEP_API KvCache {
   void attend_part(const ConstView& queries, double scale, std::int64_t first_token,
                    std::int64_t token_count, const View& out, const View& log_sum_exp);
 
+  /// The same for queries of tokens that need not be in this cache: those of token i see all of
+  /// `ranges[i]`, with no causal order or window.
+  void attend_within(const ConstView& queries, double scale, std::span<const KvRange> ranges,
+                     const View& out, const View& log_sum_exp);
+
   /// Decodes as many tokens as the views hold, from `first_token` on.
   void read(std::int64_t first_token, const View& keys, const View& values);
 
@@ -90,6 +107,10 @@ class SPANSTEP_API KvCache {
   /// gives a new cache. Any other cut forgets the observed queries only if it takes more than
   /// `draft_tokens` and leaves fewer than `page_tokens`.
   void truncate(std::int64_t tokens);
+
+  /// Removes tokens after the sinks, in a cache without a window. Later tokens move down to close
+  /// the gap. All that stay read as they did, and are never quantized again.
+  void erase(const KvRange& range);
 
   /// The file is replaced in one go. `memory` has `saved_bytes()` bytes.
   void save(const std::filesystem::path& path) const;

@@ -252,27 +252,40 @@ class Attention {
                                                                  merged.rows, merged.columns));
   }
 
-  // The mask: causal, within the window and the call's range. A run is all sinks or has none, and
-  // the window does not hide sinks. So what a row sees of a run is one range, and both of its ends
-  // rise with the row.
+  // The mask: a row sees what is within its window, its own range and the call's range. A run is
+  // all sinks or has none, and the window does not hide sinks. So a row sees one range of a run.
 
+  /// Both of its ends rise with the row.
   [[nodiscard]] TokenRange window_of_row(std::int64_t row) const {
+    if (!call_.is_causal) return call_.range;
     return layer_.window_of(layer_.tokens - call_.queries.shape[1] + rows_.token_of(row));
   }
 
-  /// The tokens of a run that at least one of these rows sees.
+  [[nodiscard]] std::span<const KvRange> own_ranges_of(std::int64_t first_row,
+                                                       std::int64_t rows) const {
+    if (call_.own_ranges.empty()) return {};
+    return call_.own_ranges.first(rows_.token_of(first_row + rows - 1) + 1)
+        .subspan(rows_.token_of(first_row));
+  }
+
+  /// A part of a run that holds all that these rows see of it. For one row it holds no more.
   [[nodiscard]] TokenRange seen_by_any(const TokenRange& run, std::int64_t first_row,
                                        std::int64_t rows) const {
     const bool is_sinks = run.first < layer_.options.sink_tokens;
-    return run.within(call_.range)
-        .within({is_sinks ? 0 : window_of_row(first_row).first,
-                 window_of_row(first_row + rows - 1).end});
+    const TokenRange seen = run.within(call_.range)
+                                .within({is_sinks ? 0 : window_of_row(first_row).first,
+                                         window_of_row(first_row + rows - 1).end});
+    return call_.own_ranges.empty() ? seen : seen.within(hull_of(own_ranges_of(first_row, rows)));
   }
 
   [[nodiscard]] bool is_seen_by_all(const TokenRange& run, std::int64_t first_row,
                                     std::int64_t rows) const {
+    const auto holds_run = [&](const KvRange& r) {
+      return r.first <= run.first && run.end <= r.end;
+    };
     return seen_by_any(run, first_row, 1).count() == run.count() &&
-           seen_by_any(run, first_row + rows - 1, 1).count() == run.count();
+           seen_by_any(run, first_row + rows - 1, 1).count() == run.count() &&
+           std::ranges::all_of(own_ranges_of(first_row, rows), holds_run);
   }
 
   /// What one row sees of a run, counted from the run's start.
@@ -357,6 +370,15 @@ class Attention {
 };
 
 }  // namespace
+
+TokenRange hull_of(std::span<const KvRange> ranges) {
+  TokenRange hull;
+  for (const auto [first, end] : ranges) {
+    if (first == end) continue;
+    hull = {hull.empty() ? first : std::min(hull.first, first), std::max(hull.end, end)};
+  }
+  return hull;
+}
 
 void attend(const KvLayer& layer, const AttentionCall& call) { Attention(layer, call).run(); }
 

@@ -11,7 +11,8 @@ namespace spanstep::internal::kv {
 namespace {
 
 /// If no page closes and it throws, it has changed only `layer.tokens` and slots past the old ones.
-void extend_in_stretches(KvLayer& layer, const ExtendCall& call, const View& outputs) {
+void extend_in_stretches(KvLayer& layer, const ExtendCall& call, const View& outputs,
+                         const View& log_sum_exps) {
   const TokenRange given = {layer.tokens, layer.tokens + call.queries.shape[1]};
   const auto part = [&](const auto& view, std::int64_t first, std::int64_t end) {
     return view.slice(1, first - given.first, end - first);
@@ -36,13 +37,19 @@ void extend_in_stretches(KvLayer& layer, const ExtendCall& call, const View& out
       append_until(first + 1);
     }
     append_until(std::min(given.end, layer.closing_token()));
-    attend(layer, {.name = "extend",
-                   .queries = part(call.queries, first, layer.tokens),
-                   .scale = call.scale,
-                   .range = {0, layer.tokens},
-                   .out = part(outputs, first, layer.tokens),
-                   .log_sum_exp = {},
-                   .retention = retention_for(given.count())});
+    const std::span ranges = call.ranges.empty()
+                                 ? call.ranges
+                                 : call.ranges.subspan(first - given.first, layer.tokens - first);
+    attend(layer,
+           {.name = "extend",
+            .queries = part(call.queries, first, layer.tokens),
+            .scale = call.scale,
+            .range = ranges.empty() ? TokenRange{0, layer.tokens} : hull_of(ranges),
+            .own_ranges = ranges,
+            .out = part(outputs, first, layer.tokens),
+            .log_sum_exp =
+                call.log_sum_exp.rank == 0 ? View() : part(log_sum_exps, first, layer.tokens),
+            .retention = retention_for(given.count())});
   }
   observe_until(given.end);
 }
@@ -55,15 +62,18 @@ void extend(KvLayer& layer, const ExtendCall& call) {
   const std::int64_t count = call.out.shape[1];
   const std::int64_t dim = call.out.shape[2];
   // The outputs wait here, since a later stretch may fail, and `out` may be one of the inputs.
-  const BorrowedMemory memory(layer.scratch->outputs, call.out.size() * 4, retention_for(count));
+  const BorrowedMemory memory(layer.scratch->outputs, heads * count * (dim + 1) * 4,
+                              retention_for(count));
   const FloatMatrix outputs = {reinterpret_cast<float*>(memory.data()), heads * count, dim, dim};
+  const FloatMatrix log_sum_exps = {outputs[heads * count], heads * count, 1, 1};
 
   // While this copy lives, the layer cannot write to its open page and statistics in place. A call
   // that closes no page is spared that cost, as its count of tokens is all there is to restore.
   std::optional<KvContents> before;
   if (layer.closing_token() < first + count) before = layer.contents();
   try {
-    extend_in_stretches(layer, call, stack(outputs.data, heads, count, dim));
+    extend_in_stretches(layer, call, stack(outputs.data, heads, count, dim),
+                        stack(log_sum_exps.data, heads, count, 1));
   } catch (...) {
     if (before) layer.contents() = std::move(*before);
     layer.tokens = first;
@@ -75,6 +85,9 @@ void extend(KvLayer& layer, const ExtendCall& call) {
     layer.format.memory.saturate(outputs[head * count], count * dim, call.out.dtype);
     copy_tokens(layer.format, tokens_in_rows(outputs, head * count), tokens_of(call.out, head, 0),
                 count, dim);
+    if (call.log_sum_exp.rank == 0) return;
+    copy_tokens(layer.format, tokens_in_rows(log_sum_exps, head * count),
+                tokens_of(call.log_sum_exp, head, 0), count, 1);
   });
 }
 

@@ -9,7 +9,9 @@ struct ExtendCall {
   ConstView queries;  ///< [query_heads, n, head_dim]
   KeysAndValues sides;
   double scale;
-  View out;  ///< [query_heads, n, value_dim]
+  std::span<const KvRange> ranges;  ///< None, or for each token a bound on what it sees.
+  View out;                         ///< [query_heads, n, value_dim]
+  View log_sum_exp;                 ///< [query_heads, n, 1], or none.
 };
 
 /// Does what observing, appending and attending would do for each token in turn. If it throws, the

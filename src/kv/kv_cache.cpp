@@ -105,6 +105,45 @@ BasicView<Void> with_tokens(const BasicView<Void>& view) {
   return view.rank == 2 ? with_axis(view, 1) : view;
 }
 
+/// As [heads, tokens, 1], or none.
+View checked_log_sum_exp(const View& log_sum_exp, const ConstView& queries, const View& out) {
+  if (log_sum_exp.rank == 0) return {};
+  check_writable(log_sum_exp, {"log_sum_exp"});
+  check_sides(log_sum_exp, std::span(queries.shape).first(queries.rank - 1), {"log_sum_exp"});
+  if (log_sum_exp.dtype != DType::f32)
+    fail("log_sum_exp: dtype is ", name_of(log_sum_exp.dtype), ", but must be f32");
+  if (overlaps(out, log_sum_exp)) fail("log_sum_exp: it shares memory with out");
+  return with_tokens(with_axis(log_sum_exp, log_sum_exp.rank));
+}
+
+void check_range(const KvRange& range, std::int64_t tokens) {
+  if (range.first < 0 || range.end < range.first || range.end > tokens) {
+    fail("the range from token ", range.first, " up to ", range.end, " does not lie within the ",
+         tokens, " tokens that there are");
+  }
+}
+
+void check_ranges(std::span<const KvRange> ranges, const ConstView& queries, std::int64_t tokens) {
+  const std::int64_t count = with_tokens(queries).shape[1];
+  if (std::ssize(ranges) != count)
+    fail("ranges: there are ", ranges.size(), ", but the queries are of ", count, " tokens");
+  for (const KvRange& range : ranges) check_range(range, tokens);
+}
+
+kv::ExtendCall checked_extend(const KvLayer& layer, const ConstView& queries,
+                              const kv::KeysAndValues& sides, double scale, const View& out) {
+  const auto& [keys, values] = sides;
+  check_observed_queries(queries, layer, "extend");
+  check_new_tokens(keys, values, layer);
+  if (with_tokens(queries).shape[1] != keys.shape[1]) {
+    fail("queries: shape is ", shape_text(queries), ", but must be [query_heads, ", keys.shape[1],
+         ", ", layer.options.head_dim, "], as the keys have that many tokens");
+  }
+  check_out(out, queries, layer);
+  check_scale(scale, "extend");
+  return {with_tokens(queries), sides, scale, {}, with_tokens(out), {}};
+}
+
 void check_held(const KvLayer& layer, const kv::TokenRange& needed, const char* call) {
   const kv::TokenRange lost = needed.within(layer.dropped());
   if (lost.empty()) return;
@@ -160,15 +199,17 @@ KvCache KvCache::fork() const {
 
 void KvCache::extend(const ConstView& queries, const ConstView& keys, const ConstView& values,
                      double scale, const View& out) {
-  check_observed_queries(queries, *layer_, "extend");
-  check_new_tokens(keys, values, *layer_);
-  const kv::ExtendCall call = {with_tokens(queries), {keys, values}, scale, with_tokens(out)};
-  if (call.queries.shape[1] != keys.shape[1]) {
-    fail("queries: shape is ", shape_text(queries), ", but must be [query_heads, ", keys.shape[1],
-         ", ", options().head_dim, "], as the keys have that many tokens");
-  }
-  check_out(out, queries, *layer_);
-  check_scale(scale, "extend");
+  const kv::ExtendCall call = checked_extend(*layer_, queries, {keys, values}, scale, out);
+  queries.size() > 0 ? kv::extend(*layer_, call) : append(keys, values);
+}
+
+void KvCache::extend_within(const ConstView& queries, const ConstView& keys,
+                            const ConstView& values, double scale, std::span<const KvRange> ranges,
+                            const View& out, const View& log_sum_exp) {
+  kv::ExtendCall call = checked_extend(*layer_, queries, {keys, values}, scale, out);
+  check_ranges(ranges, queries, tokens() + keys.shape[1]);
+  call.ranges = ranges;
+  call.log_sum_exp = checked_log_sum_exp(log_sum_exp, queries, out);
   queries.size() > 0 ? kv::extend(*layer_, call) : append(keys, values);
 }
 
@@ -193,15 +234,7 @@ void KvCache::attend_part(const ConstView& queries, double scale, std::int64_t f
                           std::int64_t token_count, const View& out, const View& log_sum_exp) {
   check_queries(queries, *layer_, kAnyFinite);
   check_out(out, queries, *layer_);
-  View sums;
-  if (log_sum_exp.rank != 0) {
-    check_writable(log_sum_exp, {"log_sum_exp"});
-    check_sides(log_sum_exp, std::span(queries.shape).first(queries.rank - 1), {"log_sum_exp"});
-    if (log_sum_exp.dtype != DType::f32)
-      fail("log_sum_exp: dtype is ", name_of(log_sum_exp.dtype), ", but must be f32");
-    if (overlaps(out, log_sum_exp)) fail("log_sum_exp: it shares memory with out");
-    sums = with_tokens(with_axis(log_sum_exp, log_sum_exp.rank));
-  }
+  const View sums = checked_log_sum_exp(log_sum_exp, queries, out);
   check_scale(scale, "attend");
   if (tokens() == 0) fail("attend: the cache is empty");
   check_tokens(first_token, token_count, tokens());
@@ -221,6 +254,26 @@ void KvCache::attend_part(const ConstView& queries, double scale, std::int64_t f
   kv::attend(*layer_, call);
 }
 
+void KvCache::attend_within(const ConstView& queries, double scale, std::span<const KvRange> ranges,
+                            const View& out, const View& log_sum_exp) {
+  check_queries(queries, *layer_, kAnyFinite);
+  check_out(out, queries, *layer_);
+  const View sums = checked_log_sum_exp(log_sum_exp, queries, out);
+  check_scale(scale, "attend");
+  check_ranges(ranges, queries, tokens());
+  for (const auto [first, end] : ranges) check_held(*layer_, {first, end}, "attend");
+  if (queries.size() == 0) return;
+  kv::attend(*layer_, {.name = "attend",
+                       .queries = with_tokens(queries),
+                       .scale = scale,
+                       .range = kv::hull_of(ranges),
+                       .own_ranges = ranges,
+                       .is_causal = false,
+                       .out = with_tokens(out),
+                       .log_sum_exp = sums,
+                       .retention = kv::retention_for(std::ssize(ranges))});
+}
+
 void KvCache::read(std::int64_t first_token, const View& keys, const View& values) {
   check_pair(keys, values, layer_->format);
   check_writable(keys, {"keys"});
@@ -235,6 +288,18 @@ void KvCache::truncate(std::int64_t tokens) {
   check_tokens(0, tokens, layer_->tokens);
   check_held(*layer_, layer_->window_of(tokens - 1), "truncate");
   layer_->truncate(tokens);
+}
+
+void KvCache::erase(const KvRange& range) {
+  check_range(range, tokens());
+  if (range.first == range.end) return;
+  if (options().window_tokens > 0)
+    fail("erase: the cache has window_tokens, and frees its old tokens by itself");
+  if (range.first < options().sink_tokens) {
+    fail("erase: token ", range.first, " is a sink, as sink_tokens is ", options().sink_tokens,
+         ", and sinks stay");
+  }
+  layer_->erase({range.first, range.end});
 }
 
 void KvCache::save(const std::filesystem::path& path) const {

@@ -168,13 +168,39 @@ void KvLayer::truncate(std::int64_t kept) {
   if (kept < closed_end) {
     const std::span<const Page> touched = pages_of({0, kept});
     std::vector<Page> rest(touched.begin(), touched.end());
-    if (!rest.empty() && rest.back().tokens.end > kept) rest.back() = format.cut(rest.back(), kept);
+    if (!rest.empty() && rest.back().tokens.end > kept)
+      rest.back() = format.without(rest.back(), {kept, rest.back().tokens.end});
     page_table = kv::Shared(std::move(rest));
     closed_end = std::max(kept, options.sink_tokens);
   }
   // What follows a short common start, such as a first token or a template, is a new text too.
   if (kept < options.page_tokens && tokens - kept > options.draft_tokens) statistics = {};
   tokens = kept;
+}
+
+void KvLayer::erase(const TokenRange& gone) {
+  std::vector<Page> rest;
+  std::int64_t end = options.sink_tokens;
+  for (const Page& page : pages()) {
+    const TokenRange part = page.tokens.within(gone);
+    const std::int64_t kept = page.tokens.count() - part.count();
+    if (kept == 0) continue;
+    rest.push_back({{end, end + kept}, (part.empty() ? page : format.without(page, part)).memory});
+    end += kept;
+  }
+  kv::Shared table(std::move(rest));
+
+  const auto [sinks, newest] = open_runs();
+  if (const TokenRange part = newest.within(gone); !part.empty()) {
+    kv::OpenPage own(format, options.open_dtype, open_count() - part.count());
+    copy_open_tokens(sinks, own, 0);
+    copy_open_tokens({newest.first, part.first}, own, options.sink_tokens);
+    copy_open_tokens({part.end, newest.end}, own, slot_of(part.first));
+    open = std::move(own);
+  }
+  page_table = std::move(table);
+  closed_end = end;
+  tokens -= gone.count();
 }
 
 }  // namespace spanstep::internal

@@ -43,6 +43,7 @@ struct KvLayer : KvContents {
   /// It cannot fail, as `append` has made the page table this layer's alone.
   void drop_old_pages(std::int64_t first);
   void truncate(std::int64_t kept);
+  void erase(const kv::TokenRange& gone);
 
   [[nodiscard]] std::span<const kv::Page> pages() const {
     return page_table ? *page_table : std::span<const kv::Page>();

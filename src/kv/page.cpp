@@ -10,6 +10,27 @@ namespace spanstep::internal::kv {
 using kernels::Outlier;
 using kernels::PackedHead;
 
+namespace {
+
+/// Copies one token's codes between two heads of values. The target's must still be zeros.
+void copy_value_codes(const PackedHead& from, std::int64_t source, const PackedHead& to,
+                      std::int64_t target) {
+  // Bit by bit, as a code may straddle two words. `PackedHead::words` has the layout.
+  for (int bit = 0; bit < to.levels->bits; ++bit) {
+    const auto place_of = [&](std::int64_t token) {
+      const std::int64_t in_halves = token / 2 * to.levels->bits + bit;
+      return std::pair(in_halves / 16, static_cast<int>(token % 2 * 16 + in_halves % 16));
+    };
+    const auto [from_row, from_bit] = place_of(source);
+    const auto [to_row, to_bit] = place_of(target);
+    const std::uint32_t* in = from.words[from_row];
+    std::uint32_t* out = to.words[to_row];
+    for (std::int64_t c = 0; c < to.dim; ++c) out[c] |= (in[c] >> from_bit & 1) << to_bit;
+  }
+}
+
+}  // namespace
+
 kernels::HeadScales take_head_scales(Arena& arena, std::int64_t dim, std::int64_t tokens) {
   return {.means = arena.take<float>(dim),
           .channel_scales = arena.take<float>(dim),
@@ -71,19 +92,31 @@ PackedHead PageFormat::packed_head(const Page& page, std::int64_t head, Side sid
           .next = nullptr};
 }
 
-Page PageFormat::cut(const Page& page, std::int64_t end) const {
-  Page kept = new_page({page.tokens.first, end});
+Page PageFormat::without(const Page& page, const TokenRange& gone) const {
+  Page kept = new_page({page.tokens.first, page.tokens.end - gone.count()});
+  const std::int64_t before = gone.first - page.tokens.first;
+  const std::int64_t resume = before + gone.count();
+  const std::int64_t after = page.tokens.end - gone.end;
+  const auto copy_around_gap = [&](const auto* from, auto* to) {
+    std::copy_n(from + resume, after, std::copy_n(from, before, to));
+  };
   for (std::int64_t head = 0; head < heads; ++head) {
     for (const Side side : kSides) {
       const PackedHead from = packed_head(page, head, side);
       const PackedHead to = packed_head(kept, head, side);
-      for (std::int64_t row = 0; row < to.words.rows; ++row)
-        std::copy_n(from.words[row], to.words.columns, to.words[row]);
-      std::copy_n(from.token_scales, to.tokens, to.token_scales);
+      if (side == kKeys) {
+        for (std::int64_t row = 0; row < to.words.rows; ++row)
+          copy_around_gap(from.words[row], to.words[row]);
+      } else {
+        for (std::int64_t t = 0; t < to.tokens; ++t)
+          copy_value_codes(from, t < before ? t : t + gone.count(), to, t);
+      }
+      copy_around_gap(from.token_scales, to.token_scales);
       std::copy_n(from.means, to.dim, to.means);
       std::copy_n(from.channel_scales, to.dim, to.channel_scales);
-      if (from.outlier->token < to.tokens) {
+      if (from.outlier->token < before || from.outlier->token >= resume) {
         *to.outlier = *from.outlier;
+        if (to.outlier->token >= resume) to.outlier->token -= gone.count();
         std::copy_n(from.outlier_numbers, to.dim, to.outlier_numbers);
       }
     }

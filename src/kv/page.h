@@ -62,8 +62,8 @@ struct PageFormat {
   [[nodiscard]] kernels::PackedHead packed_head(const Page& page, std::int64_t head,
                                                 Side side) const;
 
-  /// A smaller page of the tokens before `end`, with the codes, scales and means that they had.
-  [[nodiscard]] Page cut(const Page& page, std::int64_t end) const;
+  /// A smaller page without these of its tokens. The rest keep their codes, scales and means.
+  [[nodiscard]] Page without(const Page& page, const TokenRange& gone) const;
 
   /// Whether every number is finite and every index in range.
   [[nodiscard]] bool is_sound(const Page& page) const;
