@@ -11,6 +11,7 @@ endif()
 
 option(SPANSTEP_OPENMP "Take threads from OpenMP if the compiler has it" ON)
 option(SPANSTEP_MPI "Also build spanstep::mpi, the sharded optimizer on MPI" OFF)
+set(SPANSTEP_LLAMA_SOURCE "" CACHE PATH "llama.cpp's sources, to also build the plugin for it")
 option(SPANSTEP_TESTS "Build the tests" OFF)
 option(SPANSTEP_HOST_TESTS "With the tests, also test packaging and example hosts" OFF)
 option(SPANSTEP_FUZZERS "With the tests, also build the libFuzzer targets" OFF)

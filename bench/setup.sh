@@ -68,6 +68,33 @@ need_python() {
   echo "$*" >"$env/packages"
 }
 
+# need_conda NAME PACKAGE ...: conda-forge's packages, in build/conda/NAME.
+need_conda() {
+  [ -d "$root/build/conda/$1/include" ] && return 0
+  have micromamba || { echo "error: ${*:2} must come from conda-forge; install micromamba" >&2; exit 1; }
+  micromamba create --yes --quiet --prefix "$root/build/conda/$1" --channel conda-forge "${@:2}"
+}
+
+# need_llama_sources NAME [VERSION]: llama-cpp-python's archive, unpacked in build/sources/NAME.
+need_llama_sources() {
+  local folder=$root/build/sources/$1
+  [ -d "$folder/vendor" ] && return 0
+  need_python download pip
+  "$root/build/python/download/bin/pip" download --quiet --disable-pip-version-check --no-deps \
+    --no-binary llama-cpp-python --dest "$folder" "llama-cpp-python${2:+==$2}" >&2
+  tar --extract --file "$folder"/*.tar.gz --strip-components 1 --directory "$folder"
+}
+
+# need_llama NAME [VERSION]: llama-cpp-python, built for this CPU in build/python/NAME, and the
+# plugin for it as build/llama/libggml-spanstep.so.
+llama_version=0.3.23
+need_llama() {
+  need_llama_sources "$@"
+  CMAKE_ARGS=-DLLAVA_BUILD=OFF need_python "$1" "$root/build/sources/$1" \
+    gguf huggingface_hub ml_dtypes safetensors pytest
+  build llama -DSPANSTEP_LLAMA_SOURCE="$root/build/sources/$1/vendor/llama.cpp" ggml-spanstep
+}
+
 # install_package NAME PRESET: the Python package in that environment, on that preset's library.
 install_package() {
   local env=$root/build/python/$1

@@ -29,6 +29,7 @@ target_compile_definitions(spanstep PRIVATE nlohmann=spanstep_json)
 spanstep_public_library(spanstep spanstep c)
 
 include(cmake/package.cmake)
+include(cmake/llama.cmake)
 if(SPANSTEP_MPI)
   include(cmake/mpi.cmake)
 endif()

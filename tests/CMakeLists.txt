@@ -79,6 +79,7 @@ foreach(suite ${suites})
 endforeach()
 
 target_link_libraries(shard_threads_test PRIVATE sharded_cases)
+target_link_libraries(llama_stream_test PRIVATE spanstep_llama)
 
 foreach(example custom_rule eigen_fit first_steps kv_cache quantize whole_run)
   add_executable(example_${example} ${PROJECT_SOURCE_DIR}/docs/examples/${example}.cpp)

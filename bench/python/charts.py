@@ -62,3 +62,31 @@ def error_chart(panels: dict[str, Points]) -> str:
             ]
         parts.append("</g>")
     return picture(20 + 480 * min(2, len(panels)), 440 * math.ceil(len(panels) / 2), parts)
+
+
+def line_chart(panels: dict[str, dict[str, dict[int, float]]], axis: str, ours: str) -> str:
+    """Panels side by side, each with named lines from zero up. `ours` is drawn in its own color."""
+    parts, left, width, bottom = [], 50, 250, 300
+    for index, (title, lines) in enumerate(panels.items()):
+        xs = list(next(iter(lines.values())))
+        most = max(y for line in lines.values() for y in line.values())
+        across, up = width / max(xs), 260 / most
+        step = min(s * 10**p for p in range(-3, 6) for s in (1, 2, 5) if s * 10**p >= most / 6)
+        parts += [f"<g transform='translate({480 * index} 0)'>", text(left, 22, title)]
+        parts.append(text(left + width / 2, bottom + 38, axis, "middle"))
+        parts += [text(left + x * across, bottom + 18, f"{x:,}", "middle") for x in xs]
+        for tick in range(int(most / step) + 1):
+            y = bottom - tick * step * up
+            parts.append(f"<path d='M{left} {y:.1f} h{width}' stroke='#e4e4e4'/>")
+            parts.append(text(left - 6, y + 4, f"{tick * step:g}", "end"))
+        label_y = bottom + 14.0
+        for name, line in sorted(lines.items(), key=lambda item: item[1][xs[-1]]):
+            label_y = min(bottom - line[xs[-1]] * up, label_y - 14)
+            points = " ".join(f"{left + x * across:.1f},{bottom - line[x] * up:.1f}" for x in xs)
+            color = "#d55e00" if name == ours else "#0072b2"
+            parts += [
+                f"<polyline points='{points}' fill='none' stroke='{color}' stroke-width='2'/>",
+                text(left + width + 8, label_y + 4, name),
+            ]
+        parts.append("</g>")
+    return picture(480 * len(panels), bottom + 50, parts)

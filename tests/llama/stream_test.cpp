@@ -1,0 +1,170 @@
+// The plugin's bookkeeping against a plain cache, with no llama.cpp.
+#include <random>
+
+#include "llama/host.h"
+
+namespace test::llama {
+namespace {
+
+/// With 8 bits the rounding errs by under 1%. One wrong token among 100 errs by 10%.
+constexpr double kRounding = 0.03;
+
+/// One of the things that llama.cpp does to its cache, to one of four sequences.
+void act_at_random(Host& host, std::vector<SavedState>& states, std::mt19937& random) {
+  const auto below = [&](int end) { return static_cast<int>(random() % std::max(end, 1)); };
+  const int sequence = below(4);
+  const int length = host.length(sequence);
+  const int first = below(length);
+  if (host.free_cells() < 40) return host.remove(sequence);
+  switch (below(12)) {
+    case 0:  // A new prompt with the old one's prefix.
+      return host.remove(sequence, first);
+    case 1:  // A rejected draft.
+      return host.remove(sequence, length - below(6));
+    case 2:
+      return host.copy(sequence, (sequence + 1 + below(3)) % 4, below(2) == 0 ? first : length);
+    case 3:
+      host.remove(sequence, first, first + below(30));
+      if (below(2) == 0) host.turn_keys(sequence, first);
+      return;
+    case 4:
+      return states.push_back(host.save(sequence));
+    case 5:
+      if (states.empty() || std::ssize(states.back().cells) > host.free_cells()) return;
+      return host.restore(states.back(), sequence);
+    case 6:
+    case 7:
+      host.is_causal = below(8) > 0;
+      REQUIRE(host.decode(sequence, 1 + below(39)) < kRounding);
+      host.is_causal = true;
+      return;
+    default:
+      std::vector<int> mixed(1 + below(8));
+      for (int& each : mixed) each = below(4);
+      REQUIRE(host.decode(mixed) < kRounding);
+  }
+}
+
+TEST_CASE("random operations on four sequences give a plain cache's attention") {
+  const int seed = GENERATE(range(0, 12));
+  CAPTURE(seed);
+  Host host(320, 8, seed % 4 == 3 ? 0.5 : 0);
+  if (seed % 3 == 1) host.window = 10 + 5 * seed;
+  if (seed % 2 == 1) host.sinks = {0, 1, 2, 3};
+  std::vector<SavedState> states;
+  std::mt19937 random(seed);
+  for (int step = 0; step < 300; ++step) {
+    CAPTURE(step);
+    act_at_random(host, states, random);
+  }
+}
+
+TEST_CASE("sequences that take turns each keep one segment") {
+  Host host(400);
+  host.decode(0, 50);
+  for (const int other : {1, 2}) host.copy(0, other);
+  for (int step = 0; step < 100; ++step) REQUIRE(host.decode({0, 1, 2}) < kRounding);
+  CHECK(host.stream.segments().size() == 3);
+}
+
+TEST_CASE("rejected drafts leave no segments behind") {
+  Host host(700);
+  for (int step = 0; step < 200; ++step) {
+    REQUIRE(host.decode(0, 2 + step % 5) < kRounding);
+    host.remove(0, host.length(0) - step % 4 - 1);
+    REQUIRE(host.stream.segments().size() <= 3);
+  }
+}
+
+TEST_CASE("a tree of drafts is gathered, so that a query's calls stay few") {
+  Host host(300);
+  host.decode(0, 10);
+  for (int step = 0; step < 200; ++step) {
+    host.copy(0, 1);
+    REQUIRE(host.decode({0, 1}) < kRounding);
+    host.remove(1);
+    REQUIRE(host.stream.segments().size() <= 36);
+  }
+}
+
+TEST_CASE("a sliding window frees what it has passed") {
+  Host host(96, 4);
+  host.window = 64;
+  std::int64_t early = 0;
+  for (int step = 0; step < 1000; ++step) {
+    host.remove(0, 0, step - 80);
+    host.decode(0, 1);
+    if (step < 200) early = std::max(early, host.allocated_bytes());
+    REQUIRE(host.allocated_bytes() <= early * 11 / 10);
+  }
+  CHECK(host.stream.segments().size() == 1);
+}
+
+TEST_CASE("memory does not grow over 200 requests, even ever shorter ones") {
+  Host host(256, 4);
+  for (int request = 0; request < 200; ++request) {
+    host.remove(0, 2);
+    host.decode(0, 210 - request);
+    for (int token = 0; token < 8; ++token) host.decode(0, 1);
+    REQUIRE(host.stream.segments().size() <= 14);
+  }
+}
+
+TEST_CASE("twenty restores with a moving prefix add little to the first rounding") {
+  Host host(300, 4);
+  host.decode(0, 200);
+  const auto error_of_rows = [&] {
+    const SavedState state = host.save(0);
+    Values got;
+    Values want;
+    for (const Float16 number : state.rows[kValues]) got.push_back(to_float(number));
+    for (const Cell& cell : state.cells)
+      want.insert(want.end(), cell.rows[kValues].begin(), cell.rows[kValues].end());
+    return relative_error(got, want, {});
+  };
+  const double first = error_of_rows();
+  for (int round = 0; round < 20; ++round) {
+    host.remove(0, round, round + 1);
+    host.restore(host.save(0), 0);
+    host.decode(0, 1);
+  }
+  CHECK(error_of_rows() < 1.1 * first);
+}
+
+TEST_CASE("a copy of a stream shares its memory, and then goes its own way") {
+  Host from(200);
+  Host to(200);
+  from.decode(0, 100);
+  to.decode(0, 30);
+  to.stream.copy_from(from.stream);
+  to.cells = from.cells;
+  to.remove(0, 60);
+  CHECK(to.decode(0, 50) < kRounding);
+  CHECK(from.decode(0, 50) < kRounding);
+}
+
+TEST_CASE("numbers that are not finite fail their own sequence, and no other") {
+  Host host(200);
+  host.decode(0, 40);
+  host.decode(1, 40);
+  SECTION("in a batch") {
+    host.key_factor = NAN;
+    check_error([&] { host.decode(1, 20); }, {"keys"});
+    host.key_factor = 1;
+    host.remove(1, 40);
+    CHECK(host.decode(1, 5) < kRounding);
+  }
+  SECTION("in a restored state") {
+    SavedState state = host.save(1);
+    state.rows[kValues][100] = Float16{0x7E00};
+    host.restore(state, 1);
+    CHECK_THROWS_WITH(host.decode(1, 1),
+                      "a token sees a cell that is empty or not finite; a state "
+                      "that was restored may be damaged");
+    CHECK(host.save(1).rows[kValues][100].bits == 0x7E00);
+  }
+  CHECK(host.decode(0, 20) < kRounding);
+}
+
+}  // namespace
+}  // namespace test::llama

@@ -1,0 +1,95 @@
+"""Quality and memory on a trained model, with the default bits."""
+
+import re
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from llama_bench import resident_mib
+from llama_host import Context, divergence
+from llama_models import smollm2
+
+TEXT = Path("/usr/share/common-licenses/GPL-3").read_text()
+MANUAL = (Path(__file__).resolve().parents[2] / "docs" / "llama-cpp.md").read_text()
+
+
+@pytest.fixture
+def pair():
+    """A context with the plugin, and one with an f16 cache and no flash attention."""
+    with (
+        closing(Context(smollm2(), True, n_ctx=4096)) as ours,
+        closing(Context(smollm2(), False, n_ctx=4096, flash_attn_type=0)) as stock,
+    ):
+        yield ours, stock
+
+
+def divergence_on(pair, tokens):
+    ours, stock = (context.decode(tokens) for context in pair)
+    return divergence(stock, ours)
+
+
+def test_prompts_and_twenty_restores_with_a_moving_prefix(pair):
+    ours, _ = pair
+    tokens = ours.tokenize(TEXT)
+    assert (whole := divergence_on(pair, tokens[:2048])) <= 5e-4
+
+    def probe():
+        result = divergence_on(pair, tokens[2048:2304])
+        for context in pair:
+            context.remove(2048)
+        return result
+
+    before = probe()
+    for turn in range(20):
+        state = ours.save()
+        ours.clear()
+        ours.restore(state)
+        kept = 2048 - 7 * (20 - turn)
+        ours.remove(kept)
+        ours.decode(tokens[kept:2048], all_logits=False)
+    after = probe()
+    print(f"KL {whole:.2e}; on the next tokens {before:.2e}, and after restores {after:.2e}")
+    assert after <= 2 * before
+
+
+def test_five_context_shifts(pair):
+    tokens = pair[0].tokenize(TEXT)
+    divergence_on(pair, tokens[:1024])
+    for start in range(1024, 1024 + 5 * 128, 128):
+        for context in pair:
+            context.shift(4, 4 + 128)
+        last = divergence_on(pair, tokens[start : start + 128])
+    print(f"KL after five shifts {last:.2e}")
+    assert last <= 1e-3
+
+
+def test_memory_does_not_grow_over_200_requests():
+    random = np.random.default_rng(0)
+    with closing(Context(smollm2(), True, n_ctx=1024)) as context:
+        tokens = context.tokenize(TEXT)
+        context.decode(tokens[:768], all_logits=False)
+        sizes = []
+        for request in range(200):
+            if request % 4 == 0:
+                context.restore(context.save())
+            context.remove(random.integers(680, 768))
+            start = random.integers(len(tokens) - 100)
+            context.decode(tokens[start : start + 768 - context.length()], all_logits=False)
+            sizes.append(resident_mib())
+    print(f"MiB at most, in each 50 requests: {np.reshape(sizes, (4, 50)).max(axis=1)}")
+    assert max(sizes[100:]) <= max(sizes[:100]) + 1
+
+
+def test_the_manuals_python_lines(plugin, tmp_path):
+    (tmp_path / "model.gguf").symlink_to(smollm2())
+    (tmp_path / "build").mkdir()
+    (tmp_path / "build" / "llama").symlink_to(plugin.parent)
+    (program,) = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    assert "spanstep: the KV cache is in use for 30 layers" in result.stderr
+    assert result.stdout.strip()
