@@ -12,6 +12,7 @@ from statistics import median
 
 import llama_cpp
 import numpy as np
+
 from charts import line_chart
 from llama_host import Context, divergence, load_plugin
 from llama_models import layers_of_8b, smollm2

@@ -6,6 +6,7 @@ import llama_cpp
 import numpy as np
 import pytest
 import tiny_models as tiny
+
 from llama_host import Context
 
 SERVED = [tiny.llama, tiny.gemma2, tiny.gpt_oss, tiny.gemma4]

@@ -15,8 +15,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from llama_models import smollm2
 from test_smollm2 import MANUAL, TEXT
+
+from llama_models import smollm2
 
 
 class Server:

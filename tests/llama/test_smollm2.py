@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
 from llama_bench import resident_mib
 from llama_host import Context, divergence
 from llama_models import smollm2
