@@ -27,7 +27,7 @@ struct KvOptions {
   /// The first tokens are never quantized: models park much of their attention there. Below
   /// `page_tokens`.
   std::int64_t sink_tokens = 1;
-  int threads = 0;  ///< 0 is OpenMP's default; 1 keeps to the calling thread.
+  int threads = 0;  ///< 0 is OpenMP's default, or else one a core.
   Isa isa = Isa::automatic;
   Executor* executor = nullptr;  ///< Used in place of OpenMP and `threads`. Not owned.
   std::int64_t value_dim = 0;    ///< The width of the values, where it is not `head_dim`.

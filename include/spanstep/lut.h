@@ -36,7 +36,7 @@ struct LutOptions {
   double precondition_strength = 2;
   Fit fit = Fit::quantile;
   DType codebook_dtype = DType::f16;  ///< In packed pages: f16 or f32.
-  int threads = 0;                    ///< 0 is OpenMP's default; 1 keeps to the calling thread.
+  int threads = 0;                    ///< 0 is OpenMP's default, or else one a core.
   Isa isa = Isa::automatic;
   Executor* executor = nullptr;  ///< Used in place of OpenMP and `threads`. Not owned.
 };

@@ -35,7 +35,7 @@ struct OptimizerOptions {
   bool check_finite = true;
   /// Scales all gradients so that their joint norm is at most this. It shares the guard's read.
   std::optional<double> max_grad_norm = {};
-  int threads = 0;  ///< 0 is OpenMP's default; 1 keeps to the calling thread.
+  int threads = 0;  ///< 0 is OpenMP's default, or else one a core.
   Isa isa = Isa::automatic;
   Executor* executor = nullptr;  ///< Used in place of OpenMP and `threads`. Not owned.
   std::uint64_t seed = 0;        ///< Of stochastic rounding.

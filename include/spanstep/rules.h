@@ -131,7 +131,7 @@ struct TiledMuon {
   std::optional<double> average_decay = {};
 };
 
-/// Nesterov momentum with each row scaled to unit length. The cheapest rule. Not for embeddings:
+/// Nesterov momentum with each row scaled to unit length. Not for embeddings:
 /// a row goes on taking full steps long after its last gradient.
 struct Rmnp {
   double lr = 0.005;

@@ -43,8 +43,8 @@ struct ParamSpec {
 
 /// Gives every element to one of `ranks` ranks, evening out both the rules' time and their state.
 /// It never cuts what a rule needs whole: a row, a tile, a Muon matrix or head, or a parameter
-/// under `AdamCM` or `CriticalMomenta`. Shards come in the order of parameters and elements.
-/// One release gives one plan for the same arguments, on any machine.
+/// under `Adafactor`, `AdamCM` or `CriticalMomenta`. Shards come in the order of parameters and
+/// elements. One release gives one plan for the same arguments, on any machine.
 SPANSTEP_API std::vector<Shard> plan_shards(std::span<const ParamSpec> params, int ranks);
 
 }  // namespace spanstep
