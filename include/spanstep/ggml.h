@@ -10,7 +10,9 @@
 #include <iterator>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "spanstep/optimizer.h"
@@ -191,7 +193,7 @@ inline void keep_gradients(ggml_cgraph* graph) {
 
 /// Binds the parameters' present memory and gradients, by their names. `add` does it too; call it
 /// again after the graph has been allocated or rebuilt. Registered parameters that it lacks keep
-/// their bindings, which may be to another graph.
+/// their bindings, which may be to another graph; `bind_only` ends those.
 inline void bind(Optimizer& optimizer, ggml_cgraph* graph) {
   std::vector<std::pair<ParamId, const ggml_tensor*>> found;
   for (const ggml_tensor* parameter : detail::parameters_of(graph)) {
@@ -205,6 +207,18 @@ inline void bind(Optimizer& optimizer, ggml_cgraph* graph) {
     optimizer.set_weights_array(id, array(parameter));
     optimizer.set_grad_array(
         id, gradient == nullptr || gradient->data == nullptr ? Array() : array(gradient));
+  }
+}
+
+/// `bind` for a graph that may have dropped parameters: all others of the optimizer lose their
+/// gradients, and stand still. To step further graphs together with it, `bind` them afterwards.
+inline void bind_only(Optimizer& optimizer, ggml_cgraph* graph) {
+  bind(optimizer, graph);
+  std::set<std::string_view> present;
+  for (const ggml_tensor* parameter : detail::parameters_of(graph))
+    present.emplace(parameter->name);
+  for (std::int64_t i = 0; i < optimizer.param_count(); ++i) {
+    if (!present.contains(optimizer.name(ParamId(i)))) optimizer.set_grad(ParamId(i), {});
   }
 }
 

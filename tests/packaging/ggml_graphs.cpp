@@ -1,4 +1,4 @@
-// How the ggml adapter sorts a graph's parameters, and that it keeps their gradients.
+// How the ggml adapter sorts a graph's parameters, keeps their gradients, and binds them.
 #include <spanstep/ggml.h>
 
 #include <cmath>
@@ -8,6 +8,7 @@ namespace {
 
 using namespace spanstep;
 using Context = std::unique_ptr<ggml_context, decltype(&ggml_free)>;
+using Allocator = std::unique_ptr<ggml_gallocr, decltype(&ggml_gallocr_free)>;
 
 int failures = 0;
 
@@ -152,18 +153,58 @@ class Residual {
   std::vector<ggml_tensor*> tensors_;
 };
 
-void check_rebuilding() {
-  ggml_backend_load_all();
-  ggml_backend_t cpu = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr);
+Allocator new_allocator(ggml_backend_t cpu) {
+  return {ggml_gallocr_new(ggml_backend_get_default_buffer_type(cpu)), ggml_gallocr_free};
+}
+
+void check_rebuilding(ggml_backend_t cpu) {
   const auto allocated = [&](bool keeps) {
-    const std::unique_ptr<ggml_gallocr, decltype(&ggml_gallocr_free)> allocator(
-        ggml_gallocr_new(ggml_backend_get_default_buffer_type(cpu)), ggml_gallocr_free);
-    return Residual().train(cpu, allocator.get(), keeps);
+    return Residual().train(cpu, new_allocator(cpu).get(), keeps);
   };
   check("rebuilt graphs train rightly after keep_gradients",
         allocated(true) == Residual().train(cpu, nullptr, false));
   check("and are refused without it", refuses("keep_gradients", [&] { allocated(false); }));
-  ggml_backend_free(cpu);
+}
+
+/// Two weights start at 0. A graph takes any of them, and gives each a gradient of 3.
+void check_dropping(ggml_backend_t cpu) {
+  const Context lasting = new_context(true);
+  ggml_tensor* left = ggml_set_zero(new_parameter(lasting.get(), "left", {1}));
+  ggml_tensor* right = ggml_set_zero(new_parameter(lasting.get(), "right", {1}));
+  Optimizer optimizer;
+  const GroupId group = optimizer.add_group(Sgd{.lr = 1});
+
+  const Context context = new_context(false);
+  ggml_context* c = context.get();
+  const auto computed = [&](const Allocator& allocator, ggml_tensor* x) {
+    ggml_cgraph* graph = graph_of(c, ggml_scale(c, x, 3));
+    ggml::keep_gradients(graph);
+    ggml_gallocr_alloc_graph(allocator.get(), graph);
+    ggml_backend_graph_compute(cpu, graph);
+    return graph;
+  };
+  const auto steps_to = [&](float new_left, float new_right) {
+    optimizer.step();
+    return *ggml_get_data_f32(left) == new_left && *ggml_get_data_f32(right) == new_right;
+  };
+  const Allocator first = new_allocator(cpu);
+  const Allocator second = new_allocator(cpu);
+
+  ggml::add(optimizer, {group, group}, computed(first, ggml_add(c, left, right)));
+  check("one graph steps both weights", steps_to(-3, -3));
+  ggml::bind_only(optimizer, computed(first, left));
+  check("a parameter that a rebuilt graph lacks stands still",
+        steps_to(-6, -3) && optimizer.step_count(ParamId(1)) == 1);
+  ggml::bind_only(optimizer, computed(first, right));
+  check("and moves again once it is back", steps_to(-6, -6));
+  ggml::bind_only(optimizer, computed(first, left));
+  ggml::bind(optimizer, computed(second, right));
+  check("two graphs step together", steps_to(-9, -9));
+  ggml::bind(optimizer, computed(first, left));
+  check("bind leaves the other graph bound", steps_to(-12, -12));
+  ggml_cgraph* foreign = graph_of(c, new_parameter(c, "stranger", {1}));
+  check("a refused graph unbinds nothing",
+        refuses("stranger", [&] { ggml::bind_only(optimizer, foreign); }) && steps_to(-15, -15));
 }
 
 }  // namespace
@@ -171,6 +212,10 @@ void check_rebuilding() {
 int main() {
   check_sorting();
   check_refusals();
-  check_rebuilding();
+  ggml_backend_load_all();
+  ggml_backend_t cpu = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr);
+  check_rebuilding(cpu);
+  check_dropping(cpu);
+  ggml_backend_free(cpu);
   return failures == 0 ? 0 : 1;
 }

@@ -166,7 +166,7 @@ std::vector<float> train(const char* name, bool is_mlp, const std::optional<span
                       ggml_get_data_f32(scalars));
     spent -= seconds();
     if (hidden) {
-      spanstep::ggml::bind(optimizer, model.graph);
+      spanstep::ggml::bind_only(optimizer, model.graph);
       optimizer.step({.lr_scale = scale});
     } else {
       model.point_aliases();
