@@ -14,6 +14,7 @@ option(SPANSTEP_MPI "Also build spanstep::mpi, the sharded optimizer on MPI" OFF
 set(SPANSTEP_LLAMA_SOURCE "" CACHE PATH "llama.cpp's sources, to also build the plugin for it")
 option(SPANSTEP_TESTS "Build the tests" OFF)
 option(SPANSTEP_HOST_TESTS "With the tests, also test packaging and example hosts" OFF)
+option(SPANSTEP_JOIN_SUITES "With the tests, build one program per folder, which is faster" OFF)
 option(SPANSTEP_FUZZERS "With the tests, also build the libFuzzer targets" OFF)
 option(SPANSTEP_DEMO "Build the training demo" OFF)
 option(SPANSTEP_BENCHMARKS "Build the microbenchmarks" OFF)

@@ -61,21 +61,39 @@ spanstep_test_code(test_header)
 add_library(sharded_cases OBJECT ${sharded})
 spanstep_test_code(sharded_cases)
 
+# Suites spend their compile time on the same templates, so ctest runs those of a large folder from
+# one program, FOLDER_suites. A suite's own program is then built only when it is asked for.
+if(SPANSTEP_JOIN_SUITES)
+  foreach(folder c_api checkpoint engine exec kv lut optimizer rules)
+    file(GLOB members ${folder}/*_test.cpp)
+    spanstep_suite(${folder}_suites "${members}")
+    set_target_properties(${folder}_suites PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  endforeach()
+endif()
+
 foreach(suite ${suites})
   string(REPLACE "/" "_" name ${suite})
+  cmake_path(GET suite PARENT_PATH folder)
+  cmake_path(GET suite FILENAME file)
   spanstep_suite(${name} ${suite}.cpp)
   set(cases "")
   if(CMAKE_CXX_FLAGS MATCHES "sanitize=thread" AND suite STREQUAL engine/properties_test)
     set(cases "[threads]") # The rest run on one thread there, and slowly.
   endif()
-  add_test(NAME ${suite} COMMAND ${name} ${cases})
-  cmake_path(GET suite PARENT_PATH labels)
+  if(TARGET ${folder}_suites)
+    set_target_properties(${name} PROPERTIES EXCLUDE_FROM_ALL ON)
+    # The cases of that file which are not hidden.
+    add_test(NAME ${suite} COMMAND ${folder}_suites --filenames-as-tags "[#${file}]${cases}~[.]")
+  else()
+    add_test(NAME ${suite} COMMAND ${name} ${cases})
+  endif()
+  set(labels ${folder})
   if(suite MATCHES golden)
     list(APPEND labels golden)
   endif()
   # Tests run side by side with more threads than cores, where spinning only wastes time.
   set_tests_properties(${suite} PROPERTIES LABELS "${labels}" TIMEOUT 900
-                       ENVIRONMENT OMP_WAIT_POLICY=passive)
+                       ENVIRONMENT OMP_WAIT_POLICY=passive FAIL_REGULAR_EXPRESSION "No tests ran")
 endforeach()
 
 target_link_libraries(shard_threads_test PRIVATE sharded_cases)
