@@ -177,6 +177,7 @@ void study(std::span<char*> arguments) {
 
   Study runs(settings, folder);
   std::vector<Result> results;
+  results.reserve(list.size());
   for (const Contender& contender : list) results.push_back(runs.examine(contender, results));
   runs.set_clocks(results);
   print_tables(results);
