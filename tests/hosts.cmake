@@ -76,7 +76,7 @@ foreach(way find_package pkg_config own_eigen add_subdirectory dependencies fetc
   spanstep_optional_test(packaging/${way} "" ${CMAKE_CURRENT_SOURCE_DIR}/packaging/check.sh ${way}
                          ${PROJECT_BINARY_DIR} ${SPANSTEP_EIGEN_DIR})
 endforeach()
-# It builds the whole library, so it starts first.
+# It builds most of the library, so it starts first.
 set_tests_properties(packaging/fetch_content PROPERTIES COST 100)
 
 add_executable(eigen_views packaging/eigen_views.cpp)

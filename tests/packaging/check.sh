@@ -119,7 +119,8 @@ case $way in
       add_compile_definitions(EIGEN_USE_BLAS)
       include(FetchContent)
       FetchContent_Declare(spanstep GIT_REPOSITORY [[file://$work/origin]] GIT_TAG $(git -C origin rev-parse HEAD))
-      FetchContent_MakeAvailable(spanstep)" -DCMAKE_CXX_FLAGS='-ffast-math -fno-exceptions'
+      FetchContent_MakeAvailable(spanstep)" -DCMAKE_CXX_FLAGS='-ffast-math -fno-exceptions' \
+      -DCMAKE_CXX_COMPILER_LAUNCHER="$here/reuse_kernels.sh;$build;$work/out/_deps/spanstep-src"
     cmake --build out
     out/consumer
     if nm "$(find out -name libspanstep.a)" | grep gemm_$; then exit 1; fi
