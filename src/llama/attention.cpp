@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <stdexcept>
+#include <utility>
 
 namespace spanstep::llama {
 namespace {
@@ -23,7 +24,7 @@ class Chain {
         first_(first),
         count_(count),
         heads_(batch.queries.shape[0]),
-        dim_(stream.dim(kValues)),
+        dim_(stream.shape().dims[kValues]),
         out_(batch.out + first * heads_ * dim_),
         own_(count),
         log_sum_exps_(count * heads_, -INFINITY) {}
@@ -67,7 +68,7 @@ class Chain {
   bool plan_as_before(std::int64_t i) {
     if (i == 0 || extended_ == nullptr || own_[i - 1].end != first_token_ + i) return false;
     const std::int64_t token = first_ + i;
-    if (!batch_.seen_by(token).is_with(batch_.seen_by(token - 1), batch_.cells[token]))
+    if (!batch_.seen_by(token).equals_plus_cell(batch_.seen_by(token - 1), batch_.cells[token]))
       return false;
     own_[i] = {own_[i - 1].first, own_[i - 1].end + 1};
     for (Pass& pass : passes_) pass.ranges[i] = pass.ranges[i - 1];
@@ -78,19 +79,20 @@ class Chain {
   void plan(std::int64_t i) {
     const CellSet seen = batch_.seen_by(first_ + i);
     std::int64_t found = 0;
-    stream_.for_each_seen(seen, [&](Segment& segment, const std::vector<KvRange>& runs) {
-      std::size_t next = 0;
-      for (const KvRange& run : runs) {
-        found += run.end - run.first;
-        if (&segment == extended_ && run.end == first_token_ + i + 1) {
-          own_[i] = run;
-          continue;
-        }
-        while (next < passes_.size() && passes_[next].segment != &segment) ++next;
-        if (next == passes_.size()) passes_.push_back({&segment, std::vector<KvRange>(count_)});
-        passes_[next++].ranges[i] = run;
+    std::size_t next = 0;
+    const Segment* previous = nullptr;
+    for (const auto& [segment, run] : stream_.runs_of(seen)) {
+      found += run.end - run.first;
+      if (segment == extended_ && run.end == first_token_ + i + 1) {
+        own_[i] = run;
+        continue;
       }
-    });
+      // A segment's first run goes to its first pass, and so on.
+      if (std::exchange(previous, segment) != segment) next = 0;
+      while (next < passes_.size() && passes_[next].segment != segment) ++next;
+      if (next == passes_.size()) passes_.push_back({segment, std::vector<KvRange>(count_)});
+      passes_[next++].ranges[i] = run;
+    }
     if (found + seen.count(CellSet::kOutside) == batch_.mask_width) return;
     throw std::runtime_error(found < seen.count(CellSet::kInside)
                                  ? "a token sees a cell that is empty or not finite; a state that "
@@ -115,7 +117,8 @@ class Chain {
   }
 
   [[nodiscard]] ConstView new_tokens(Side side) const {
-    return stream_.view_of(side, batch_.rows[side] + first_ * stream_.width(side), count_);
+    return stream_.shape().view_of(side, batch_.rows[side] + first_ * stream_.shape().width(side),
+                                   count_);
   }
   [[nodiscard]] View outputs(float* data) const {
     return strided(data, 3, {heads_, count_, dim_}, {dim_, heads_ * dim_, 1});
@@ -152,7 +155,7 @@ void attend_in_chains(Stream& stream, Batch batch, int threads) {
   const std::int64_t count = batch.queries.shape[1];
   if (!is_causal(batch)) {
     for (const Side side : kSides) {
-      const auto width = static_cast<std::size_t>(stream.width(side));
+      const auto width = static_cast<std::size_t>(stream.shape().width(side));
       for (std::int64_t i = 0; i < count; ++i)
         stream.write(side, batch.cells[i], {batch.rows[side] + i * width, width});
     }

@@ -3,13 +3,33 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <span>
 #include <string_view>
 #include <vector>
 
+#include "spanstep/view.h"
+
 namespace spanstep::llama {
+
+enum Side { kKeys, kValues };
+inline constexpr std::array kSides = {kKeys, kValues};
+
+/// A cell has a row of [kv_heads, dim] numbers for each side.
+struct RowShape {
+  [[nodiscard]] std::int64_t width(Side side) const { return kv_heads * dims[side]; }
+
+  /// `count` rows, in the shape that `KvCache` takes.
+  template <class T>
+  [[nodiscard]] ViewOf<T> view_of(Side side, T* rows, std::int64_t count) const {
+    return strided(rows, 3, {kv_heads, count, dims[side]}, {dims[side], width(side), 1});
+  }
+
+  std::int64_t kv_heads;
+  std::array<std::int64_t, 2> dims;
+};
 
 /// A set of cells, written as a row of llama.cpp's f16 mask. Cells past its end are outside.
 class CellSet {
@@ -31,8 +51,8 @@ class CellSet {
     return found;
   }
 
-  /// A cell up to which, from `first` on, all are inside or all are outside. It is at most `limit`.
-  [[nodiscard]] std::int64_t end_of_likes(std::int64_t first, std::int64_t limit) const {
+  /// The end of a run of cells from `first` on that are all inside or all outside, up to `limit`.
+  [[nodiscard]] std::int64_t end_of_run(std::int64_t first, std::int64_t limit) const {
     if (first >= std::ssize(marks_)) return limit;
     constexpr int kBlock = 16;
     const std::int64_t last = std::min<std::int64_t>(limit, std::ssize(marks_));
@@ -45,7 +65,7 @@ class CellSet {
   }
 
   /// Whether this is `other` with one more cell. Both have the same length.
-  [[nodiscard]] bool is_with(const CellSet& other, std::int64_t cell) const {
+  [[nodiscard]] bool equals_plus_cell(const CellSet& other, std::int64_t cell) const {
     return contains(cell) && bytes(0, cell) == other.bytes(0, cell) &&
            bytes(cell + 1, marks_.size()) == other.bytes(cell + 1, marks_.size());
   }

@@ -51,7 +51,7 @@ void Segment::erase_dead_tokens() {
 Segment Segment::split_off(std::int64_t token) {
   Segment tail = {.cache = cache.fork(), .last_seen = last_seen};
   tail.cache.share_scratch(cache);
-  tail.cache.erase({1, token});
+  tail.cache.erase({1, token});  // The sink stays, dead, so the moved tokens start at 1.
   std::vector<Extent> head;
   for (const Extent& extent : extents) {
     const auto before =

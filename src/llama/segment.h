@@ -35,7 +35,7 @@ struct Segment {
   void for_each_piece(const CellSet& cells, Visit visit) const {
     for (const auto [first, token, count] : extents) {
       for (std::int32_t cell = first; cell < first + count;) {
-        const auto end = static_cast<std::int32_t>(cells.end_of_likes(cell, first + count));
+        const auto end = static_cast<std::int32_t>(cells.end_of_run(cell, first + count));
         visit(Extent{cell, token + cell - first, end - cell}, cells.contains(cell));
         cell = end;
       }

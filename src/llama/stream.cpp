@@ -26,7 +26,10 @@ void mark_cells(const Segment& segment, const KvRange& tokens, Marks& marks) {
 }  // namespace
 
 Stream::Stream(const KvOptions& options, Rows rows, const KvCache& scratch)
-    : options_(options), rows_(std::move(rows)), scratch_(&scratch) {}
+    : options_(options),
+      shape_{options.kv_heads, {options.head_dim, options.value_dim}},
+      rows_(std::move(rows)),
+      scratch_(&scratch) {}
 
 Segment Stream::new_segment(const KvOptions& options) const {
   Segment segment = {.cache = KvCache(options), .last_seen = batches_};
@@ -34,41 +37,15 @@ Segment Stream::new_segment(const KvOptions& options) const {
   return segment;
 }
 
-void Stream::decode(Segment& segment, const Extent& extent, Side side, Float16* out) {
-  const std::int64_t end = extent.token + extent.count;
-  for (std::int64_t token = extent.token; token < end;) {
-    const std::int64_t first = token - token % options_.page_tokens;
-    const std::int64_t held = std::min(options_.page_tokens, segment.cache.tokens() - first);
-    auto& [keys, values] = decoded_.rows;
-    if (decoded_.segment != &segment || decoded_.first != first) {
-      decoded_.segment = nullptr;
-      for (const Side each : kSides) decoded_.rows[each].resize(held * width(each));
-      segment.cache.read(first, view_of(kKeys, keys.data(), held),
-                         view_of(kValues, values.data(), held));
-      decoded_.segment = &segment;
-      decoded_.first = first;
-    }
-    const std::int64_t count = std::min(end, first + held) - token;
-    out =
-        std::copy_n(&decoded_.rows[side][(token - first) * width(side)], count * width(side), out);
-    token += count;
-  }
-}
+Reader& Stream::reader() { return reader_ ? *reader_ : reader_.emplace(segments_, shape_); }
 
 void Stream::read(Side side, std::int64_t first, std::int64_t count, Float16* out) {
-  const auto place_of = [&](std::int64_t cell) { return out + (cell - first) * width(side); };
-  std::fill_n(out, count * width(side), Float16{});
-  for (Segment& segment : segments_) {
-    for (const Extent& extent : segment.extents) {
-      const auto from = static_cast<std::int32_t>(std::max<std::int64_t>(extent.cell, first));
-      const auto to = static_cast<std::int32_t>(
-          std::min<std::int64_t>(extent.cell + extent.count, first + count));
-      if (from < to)
-        decode(segment, {from, extent.token + from - extent.cell, to - from}, side, place_of(from));
-    }
-  }
-  for (std::int64_t cell = first; cell < first + count; ++cell) {
-    if (CellSet(loose_).contains(cell)) std::copy_n(row(side, cell), width(side), place_of(cell));
+  const std::int64_t width = shape_.width(side);
+  std::fill_n(out, count * width, Float16{});
+  reader().read(side, first, count, out);
+  for (std::int64_t i = 0; i < count; ++i) {
+    if (CellSet(loose_).contains(first + i))
+      std::copy_n(row(side, first + i), width, out + i * width);
   }
 }
 
@@ -84,7 +61,7 @@ void Stream::write(Side side, std::int64_t cell, std::span<const float> numbers)
 }
 
 void Stream::forget_packed(const CellSet& cells) {
-  decoded_ = {};
+  reader_.reset();
   for (Segment& segment : segments_) segment.forget(cells);
   segments_.remove_if([](const Segment& segment) { return segment.extents.empty(); });
 }
@@ -104,7 +81,8 @@ void Stream::unpack(const CellSet& cells) {
   for (Segment& segment : segments_) {
     segment.for_each_piece(cells, [&](const Extent& piece, bool inside) {
       if (!inside) return;
-      for (const Side side : kSides) decode(segment, piece, side, row(side, piece.cell));
+      for (const Side side : kSides)
+        reader().read(side, piece.cell, piece.count, row(side, piece.cell));
       loosen(piece.cell, piece.count);
     });
   }
@@ -112,8 +90,8 @@ void Stream::unpack(const CellSet& cells) {
 
 bool Stream::pack_into(Segment& segment, std::int64_t first, std::int64_t count) {
   try {
-    segment.cache.append(view_of(kKeys, row(kKeys, first), count),
-                         view_of(kValues, row(kValues, first), count));
+    segment.cache.append(shape_.view_of(kKeys, row(kKeys, first), count),
+                         shape_.view_of(kValues, row(kValues, first), count));
   } catch (const Error& error) {
     if (error.code() != ErrorCode::invalid_argument) throw;
     return false;
@@ -132,9 +110,11 @@ void Stream::pack() {
   Segment& segment = segments_.emplace_back(new_segment(options));
   segment.takes_new_tokens = false;
   for (std::int64_t first = 0, end = 0; first < rows_.cells; first = end) {
-    end = loose.end_of_likes(first, rows_.cells);
-    if (!loose.contains(first) || pack_into(segment, first, end - first)) continue;
-    for (std::int64_t cell = first; cell < end; ++cell) pack_into(segment, cell, 1);
+    end = loose.end_of_run(first, rows_.cells);
+    if (!loose.contains(first)) continue;
+    const bool all_are_finite = pack_into(segment, first, end - first);
+    for (std::int64_t cell = first; !all_are_finite && cell < end; ++cell)
+      pack_into(segment, cell, 1);
   }
   if (segment.extents.empty()) segments_.pop_back();
   if (loose.count(CellSet::kInside) > 0) return;
@@ -150,7 +130,7 @@ void Stream::copy_from(Stream& other) {
     copies.back().cache.share_scratch(*scratch_);
   }
   segments_ = std::move(copies);
-  decoded_ = {};
+  reader_.reset();
   loose_ = Marks();
   rows_.release();
 }
@@ -163,7 +143,7 @@ void Stream::begin_batch(int threads) {
   }
   gather_leftovers();
   pack();
-  decoded_ = {};
+  reader_.reset();
 }
 
 void Stream::gather_leftovers() {
@@ -179,33 +159,56 @@ void Stream::gather_leftovers() {
   unpack(CellSet(marks));
 }
 
-void Stream::gather_short_runs(const CellSet& seen) {
-  std::vector<std::pair<const Segment*, KvRange>> all;
-  for_each_seen(seen, [&](const Segment& segment, const std::vector<KvRange>& runs) {
-    for (const KvRange& run : runs) all.emplace_back(&segment, run);
-  });
-  if (all.size() <= kMostRuns) return;
-  std::ranges::stable_sort(all, {}, [](const auto& it) { return it.second.first - it.second.end; });
+std::vector<Run> Stream::runs_of(const CellSet& seen) {
+  std::vector<Run> runs;
+  std::int64_t missing = seen.count(CellSet::kInside);
+  // The segments whose last cell is seen are likely to hold all, which spares a look at the others.
+  for (const bool likely : {true, false}) {
+    for (Segment& segment : segments_) {
+      if (segment.extents.empty()) continue;
+      const Extent& last = segment.extents.back();
+      if (missing == 0 || seen.contains(last.cell + last.count - 1) != likely) continue;
+      for (const KvRange& tokens : segment.tokens_of(seen)) {
+        runs.push_back({&segment, tokens});
+        missing -= tokens.end - tokens.first;
+        segment.last_seen = batches_;
+      }
+    }
+  }
+  return runs;
+}
+
+void Stream::gather_short_runs(std::vector<Run> runs) {
+  const auto length_of = [](const Run& run) { return run.tokens.end - run.tokens.first; };
+  std::ranges::stable_sort(runs, std::greater(), length_of);
   Marks marks(rows_.cells, CellSet::kOutside);
-  for (const auto& [segment, run] : std::span(all).subspan(kLongestRuns))
-    mark_cells(*segment, run, marks);
+  for (const Run& run : std::span(runs).subspan(kLongestRuns))
+    mark_cells(*run.segment, run.tokens, marks);
   unpack(CellSet(marks));
   pack();
 }
 
 Segment& Stream::segment_to_extend(const CellSet& seen) {
-  gather_short_runs(seen);
-  for (auto next = segments_.end(); next != segments_.begin(); --next) {
-    Segment& segment = *std::prev(next);
-    if (!segment.takes_new_tokens) continue;
-    const std::vector<KvRange> runs = segment.tokens_of(seen);
-    if (runs.empty()) continue;
-    // What follows may be a rejected draft, or another sequence's.
-    if (runs.back().end < segment.cache.tokens())
-      segments_.insert(next, segment.split_off(runs.back().end));
-    return segment;
+  std::vector<Run> runs = runs_of(seen);
+  if (runs.size() > kMostRuns) {
+    gather_short_runs(runs);
+    runs = runs_of(seen);
   }
-  return segments_.emplace_back(new_segment(options_));
+  // The last seen run of the last segment that takes tokens.
+  auto chosen = segments_.end();
+  std::int64_t seen_end = 0;
+  for (auto segment = segments_.begin(); segment != segments_.end(); ++segment) {
+    for (const Run& run : runs) {
+      if (run.segment != &*segment || !segment->takes_new_tokens) continue;
+      chosen = segment;
+      seen_end = run.tokens.end;
+    }
+  }
+  if (chosen == segments_.end()) return segments_.emplace_back(new_segment(options_));
+  // What follows that run may be a rejected draft, or another sequence's.
+  if (seen_end < chosen->cache.tokens())
+    segments_.insert(std::next(chosen), chosen->split_off(seen_end));
+  return *chosen;
 }
 
 }  // namespace spanstep::llama

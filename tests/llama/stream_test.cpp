@@ -131,6 +131,20 @@ TEST_CASE("twenty restores with a moving prefix add little to the first rounding
   CHECK(error_of_rows() < 1.1 * first);
 }
 
+TEST_CASE("a save decodes each page once, even where old and new tokens alternate") {
+  Host host(600);
+  for (int step = 0; step < 200; ++step) host.decode({0, 1});
+  host.remove(1);
+  host.decode(0, 200);
+  std::list<Segment> segments;
+  for (const Segment& segment : host.stream.segments())
+    segments.push_back({.cache = segment.cache.fork(), .extents = segment.extents});
+  Reader reader(segments, host.stream.shape());
+  std::vector<Float16> row(Host::width(kKeys));
+  for (int cell = 0; cell < 400; ++cell) reader.read(kKeys, cell, 1, row.data());
+  CHECK(reader.pages_decoded() <= 400 / 16 + 1);
+}
+
 TEST_CASE("a copy of a stream shares its memory, and then goes its own way") {
   Host from(200);
   Host to(200);

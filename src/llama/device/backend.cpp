@@ -35,7 +35,8 @@ bool writes_whole_rows(const ggml_tensor* node) {
 
 /// A context shift: a rotation in place, with a number of positions for every cell.
 bool shifts_keys(const ggml_tensor* node) {
-  return node->op == GGML_OP_ROPE && ggml_nelements(node->src[1]) == ggml_nrows(root_of(node));
+  return node->op == GGML_OP_ROPE && node->ne[2] == ggml_nrows(root_of(node)) &&
+         ggml_nelements(node->src[1]) == node->ne[2];
 }
 
 bool is_in_foreign_buffer(const ggml_tensor* tensor) {
@@ -53,7 +54,7 @@ void compute_on_cpu(Backend& backend, ggml_tensor* node) {
 
 void compute_node(Backend& backend, ggml_tensor* node) {
   const bool attends = node->op == GGML_OP_FLASH_ATTN_EXT;
-  Layer* layer = served_layer_of(attends ? node->src[1] : node);
+  Layer* layer = serve_or_give_back(attends ? node->src[1] : node);
   if (layer == nullptr) {
     compute_on_cpu(backend, node);
   } else if (attends) {
@@ -61,7 +62,7 @@ void compute_node(Backend& backend, ggml_tensor* node) {
   } else if (node->op == GGML_OP_SET_ROWS) {
     layer->set_rows(node);
   } else {
-    layer->shift_keys(node, [&] { compute_on_cpu(backend, node); });
+    layer->shift_keys(node, [&](ggml_tensor* part) { compute_on_cpu(backend, part); });
   }
 }
 
@@ -77,43 +78,61 @@ ggml_status compute_graph(ggml_backend_t backend, ggml_cgraph* graph) try {
   return GGML_STATUS_FAILED;
 }
 
+void give_back_layers_of(const ggml_tensor* node) {
+  const auto give_back = [&](const ggml_tensor* tensor) {
+    Layer* layer = layer_of(tensor);
+    if (layer == nullptr) return;
+    const bool lacks_flash = node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_SET_ROWS;
+    layer->give_back(lacks_flash ? "flash attention is off; pass -fa on or flash_attn=True, if the "
+                                   "model allows it"
+                                 : std::string("the model uses it in ") + ggml_op_desc(node));
+  };
+  give_back(node);
+  std::ranges::for_each(node->src, give_back);
+}
+
+void warn_of_foreign_cache(const ggml_tensor* node) {
+  if (node->op != GGML_OP_SET_ROWS || !is_in_foreign_buffer(node) || !cache_named_by(root_of(node)))
+    return;
+  if (has_named_foreign_cache.exchange(true)) return;
+  say(GGML_LOG_LEVEL_WARN,
+      "llama.cpp keeps its own KV cache for layers that are not on this device; "
+      "pass -ngl all or n_gpu_layers=-1, and leave the KV offload on");
+}
+
+/// llama.cpp turns a fused operation off if a layer's device does not take it. The device takes
+/// these only to prevent that, and hands them to the CPU. Older versions lack some of the names.
+bool is_fused(const ggml_tensor* node) {
+  if (node->op == GGML_OP_FLASH_ATTN_EXT) return !is_in_foreign_buffer(node->src[1]);
+  const std::string_view name = ggml_op_name(node->op);
+  return name == "GATED_DELTA_NET" || name == "TOP_K_MASK" || name.starts_with("DSV4_HC_");
+}
+
 }  // namespace
 
 bool takes_node(ggml_backend_dev_t /*device*/, const ggml_tensor* node) {
   if (computes_nothing(node)) return layer_of(node) != nullptr;
   if (layer_of(node) != nullptr && (writes_whole_rows(node) || shifts_keys(node))) return true;
-  const bool attends = node->op == GGML_OP_FLASH_ATTN_EXT;
-  if (Layer* layer = attends ? layer_of(node->src[1]) : nullptr) {
+  if (Layer* layer = node->op == GGML_OP_FLASH_ATTN_EXT ? layer_of(node->src[1]) : nullptr) {
     // A sixth input lists the cells to read. llama.cpp tries that once, and then uses a mask alone.
     if (node->src[5] != nullptr) return false;
     if (layer->accept(node)) return true;
   }
-
-  const auto give_back = [&](const ggml_tensor* tensor) {
-    if (Layer* layer = layer_of(tensor)) {
-      const bool lacks_flash = node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_SET_ROWS;
-      layer->give_back(lacks_flash ? "flash attention is off; pass -fa on, or flash_attn=True"
-                                   : std::string("the model uses it in ") + ggml_op_desc(node));
-    }
-  };
-  give_back(node);
-  std::ranges::for_each(node->src, give_back);
-
-  const bool fills_foreign_cache =
-      node->op == GGML_OP_SET_ROWS && is_in_foreign_buffer(node) && cache_named_by(root_of(node));
-  if (fills_foreign_cache && !has_named_foreign_cache.exchange(true)) {
-    say(GGML_LOG_LEVEL_WARN,
-        "llama.cpp keeps its own KV cache for layers that are not on this device; pass -ngl all, "
-        "or "
-        "n_gpu_layers=-1, and leave the KV offload on");
-  }
-  // llama.cpp turns these two off for a layer whose device does not take them.
-  if (attends ? is_in_foreign_buffer(node->src[1]) : node->op != GGML_OP_GATED_DELTA_NET)
-    return false;
-  return ggml_backend_dev_supports_op(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU), node);
+  give_back_layers_of(node);
+  warn_of_foreign_cache(node);
+  return is_fused(node) &&
+         ggml_backend_dev_supports_op(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU), node);
 }
 
 ggml_backend_t new_backend(ggml_backend_dev_t device, const char* /*parameters*/) try {
+  for (std::size_t i = 0; i < ggml_backend_dev_count(); ++i) {
+    ggml_backend_dev_t other = ggml_backend_dev_get(i);
+    const auto type = ggml_backend_dev_type(other);
+    if (other != device &&
+        (type == GGML_BACKEND_DEVICE_TYPE_GPU || type == GGML_BACKEND_DEVICE_TYPE_IGPU))
+      say(GGML_LOG_LEVEL_WARN,
+          std::string("its layers run on the CPU, and not on ") + ggml_backend_dev_name(other));
+  }
   static ggml_guid guid = "spanstep KV dev";
   bits_from_environment();
   has_named_foreign_cache = false;

@@ -22,7 +22,7 @@ struct Memory {
   std::size_t size;
   Family family;
   std::map<int, Layer> layers;
-  ggml_backend_buffer_ptr closed_buffer;  ///< The same memory, for the layers' tensors.
+  ggml_backend_buffer_ptr opaque_buffer;  ///< The same memory, for the layers' tensors.
 };
 
 Memory& memory_of(ggml_backend_buffer_t buffer) { return *static_cast<Memory*>(buffer->context); }
@@ -32,7 +32,7 @@ std::byte* address_of(const ggml_tensor* tensor, std::size_t offset) {
 }
 
 ggml_backend_buffer_type host_type;
-ggml_backend_buffer_type closed_type;
+ggml_backend_buffer_type opaque_type;
 
 ggml_status init_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor) {
   const auto name = cache_named_by(tensor);
@@ -46,13 +46,13 @@ ggml_status init_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor) {
   Layer& layer = memory.layers.try_emplace(name->second, memory.family).first->second;
   layer.add_tensor(name->first, tensor);
   tensor->extra = &layer;
-  tensor->buffer = memory.closed_buffer.get();
+  tensor->buffer = memory.opaque_buffer.get();
   return GGML_STATUS_SUCCESS;
 }
 
 void set_tensor(ggml_backend_buffer_t /*buffer*/, ggml_tensor* tensor, const void* data,
                 std::size_t offset, std::size_t size) {
-  if (Layer* layer = served_layer_of(tensor)) {
+  if (Layer* layer = serve_or_give_back(tensor)) {
     layer->write(tensor, offset, {static_cast<const std::byte*>(data), size});
   } else {
     std::memcpy(address_of(tensor, offset), data, size);
@@ -61,7 +61,7 @@ void set_tensor(ggml_backend_buffer_t /*buffer*/, ggml_tensor* tensor, const voi
 
 void get_tensor(ggml_backend_buffer_t /*buffer*/, const ggml_tensor* tensor, void* data,
                 std::size_t offset, std::size_t size) {
-  if (Layer* layer = served_layer_of(tensor)) {
+  if (Layer* layer = serve_or_give_back(tensor)) {
     layer->read(tensor, offset, {static_cast<std::byte*>(data), size});
   } else {
     std::memcpy(data, address_of(tensor, offset), size);
@@ -75,7 +75,7 @@ void fill_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, std::uint8_t
 
 /// Where this returns false, ggml copies by `get_tensor` and `set_tensor`.
 bool copy_tensor(ggml_backend_buffer_t /*buffer*/, const ggml_tensor* from, ggml_tensor* to) {
-  Layer* layer = served_layer_of(to);
+  Layer* layer = serve_or_give_back(to);
   return layer != nullptr && layer->copy_stream(from, to);
 }
 
@@ -96,7 +96,8 @@ ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t /*type*/, std::size_t 
   calls.get_tensor = get_tensor;
   calls.cpy_tensor = copy_tensor;
   calls.clear = clear;
-  memory->closed_buffer.reset(ggml_backend_buffer_init(&closed_type, calls, memory.get(), size));
+  memory->opaque_buffer.reset(ggml_backend_buffer_init(&opaque_type, calls, memory.get(), size));
+  // Only the plain buffer takes new tensors, and frees the memory.
   calls.init_tensor = init_tensor;
   calls.free_buffer = [](ggml_backend_buffer_t buffer) { delete &memory_of(buffer); };
   memory->family.plain_buffer = ggml_backend_buffer_init(&host_type, calls, memory.get(), size);
@@ -110,28 +111,28 @@ ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t /*type*/, std::size_t 
 
 ggml_backend_buffer_type_t host_buffer_type(ggml_backend_dev_t device) {
   static ggml_backend_buffer_type_t type = [&] {
-    closed_type.device = device;
-    closed_type.iface.get_name = [](ggml_backend_buffer_type_t) { return "SPANSTEP"; };
-    closed_type.iface.get_alignment = [](ggml_backend_buffer_type_t) { return std::size_t{64}; };
-    // llama.cpp asks the closed type for memory when it keeps a state on the device.
-    closed_type.iface.alloc_buffer = allocate;
-    host_type = closed_type;
+    opaque_type.device = device;
+    opaque_type.iface.get_name = [](ggml_backend_buffer_type_t) { return "SPANSTEP"; };
+    opaque_type.iface.get_alignment = [](ggml_backend_buffer_type_t) { return std::size_t{64}; };
+    // llama.cpp asks the opaque type for memory when it keeps a state on the device.
+    opaque_type.iface.alloc_buffer = allocate;
+    host_type = opaque_type;
     host_type.iface.is_host = [](ggml_backend_buffer_type_t) { return true; };
     return &host_type;
   }();
   return type;
 }
 
-bool is_own(ggml_backend_buffer_type_t type) { return type == &host_type || type == &closed_type; }
+bool is_own(ggml_backend_buffer_type_t type) { return type == &host_type || type == &opaque_type; }
 
 Layer* layer_of(const ggml_tensor* tensor) {
   if (tensor == nullptr) return nullptr;
   const ggml_tensor* root = root_of(tensor);
-  const bool is_closed = root->buffer != nullptr && root->buffer->buft == &closed_type;
-  return is_closed ? static_cast<Layer*>(root->extra) : nullptr;
+  const bool is_opaque = root->buffer != nullptr && root->buffer->buft == &opaque_type;
+  return is_opaque ? static_cast<Layer*>(root->extra) : nullptr;
 }
 
-Layer* served_layer_of(const ggml_tensor* tensor) {
+Layer* serve_or_give_back(const ggml_tensor* tensor) {
   Layer* layer = layer_of(tensor);
   if (layer == nullptr || layer->is_served()) return layer;
   layer->give_back("the model does not read it by flash attention");

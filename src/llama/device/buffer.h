@@ -1,6 +1,6 @@
 // The device's memory. To ggml it is host memory like the CPU's, so that the two backends share
 // their graph's tensors with no copy. Only a layer's cache tensors stand in a buffer of a second,
-// closed type, which the CPU backend never reads: their cells are not where the tensors point.
+// opaque type, which the CPU backend never reads: their cells are not where the tensors point.
 #pragma once
 
 #include <optional>
@@ -18,7 +18,7 @@ bool is_own(ggml_backend_buffer_type_t type);
 Layer* layer_of(const ggml_tensor* tensor);
 
 /// The same, but a layer that has seen no flash attention by now is given back first.
-Layer* served_layer_of(const ggml_tensor* tensor);
+Layer* serve_or_give_back(const ggml_tensor* tensor);
 
 /// The side and layer that a tensor's name gives, if it is that of a cache tensor.
 std::optional<std::pair<Side, int>> cache_named_by(const ggml_tensor* tensor);

@@ -65,8 +65,7 @@ ggml_backend_reg make_registry() {
 /// raising that. They stand in one list, so any change to it that matters moves one of these.
 bool host_agrees() {
   const auto is = [](ggml_op op, std::string_view name) { return ggml_op_name(op) == name; };
-  return is(GGML_OP_SET_ROWS, "SET_ROWS") && is(GGML_OP_FLASH_ATTN_EXT, "FLASH_ATTN_EXT") &&
-         is(GGML_OP_GATED_DELTA_NET, "GATED_DELTA_NET");
+  return is(GGML_OP_SET_ROWS, "SET_ROWS") && is(GGML_OP_FLASH_ATTN_EXT, "FLASH_ATTN_EXT");
 }
 
 }  // namespace

@@ -54,14 +54,18 @@ const char* Layer::fault_of(const ggml_tensor* attention) const {
   const AttentionParameters parameters = parameters_of(attention);
   if (parameters.alibi_bias != 0) return "the model uses ALiBi";
   if (root_of(keys) == root_of(values)) return "the model uses latent attention (MLA)";
-  const bool is_plain = is_heads_of(keys, tensors_[kKeys]) &&
-                        is_heads_of(values, tensors_[kValues]) && keys->ne[2] == values->ne[2] &&
-                        keys->ne[3] == queries->ne[3] && keys->ne[0] <= kWidestHead &&
-                        queries->type == GGML_TYPE_F32 && mask != nullptr &&
-                        mask->type == GGML_TYPE_F16 && mask->ne[2] == 1 && parameters.soft_cap >= 0;
+  // The fifth parameter is how many cells sparse attention picks for a token.
+  if (attention->op_params[4] != 0) return "the model uses sparse attention";
+  if (keys->ne[0] > kWidestHead) return "the model's heads are wider than 1,024";
+  const bool reads_whole_rows = is_heads_of(keys, tensors_[kKeys]) &&
+                                is_heads_of(values, tensors_[kValues]) &&
+                                keys->ne[2] == values->ne[2] && keys->ne[3] == queries->ne[3];
+  const bool has_one_mask = mask != nullptr && mask->type == GGML_TYPE_F16 && mask->ne[2] == 1;
   const bool is_as_before = !is_served() || (options_.head_dim == keys->ne[0] &&
                                              options_.soft_cap == parameters.soft_cap);
-  return is_plain && is_as_before ? nullptr : "the model's attention is of an unknown kind";
+  if (reads_whole_rows && has_one_mask && is_as_before && queries->type == GGML_TYPE_F32)
+    return nullptr;
+  return "the model's attention is of an unknown kind";
 }
 
 bool Layer::accept(const ggml_tensor* attention) {
@@ -143,6 +147,18 @@ void Layer::write_new_rows() {
   }
 }
 
+std::vector<std::int64_t> Layer::cells_of_queries(std::int64_t first_stream, std::int64_t streams,
+                                                  std::int64_t count) const {
+  const std::vector<std::int64_t>& written = new_rows_[kKeys].cells;
+  if (written != new_rows_[kValues].cells || std::ssize(written) != streams * count) return {};
+  std::vector<std::int64_t> own;
+  for (const std::int64_t cell : written) {
+    if (cell / cells() != first_stream + std::ssize(own) / count) return {};
+    own.push_back(cell % cells());
+  }
+  return own;
+}
+
 void Layer::attend(ggml_tensor* node, int threads) {
   if (!std::exchange(family_.has_said_in_use, true)) {
     // llama-server hides a library's lines below this level.
@@ -155,15 +171,8 @@ void Layer::attend(ggml_tensor* node, int threads) {
       static_cast<std::int64_t>(node->src[1]->view_offs / tensors_[kKeys]->nb[2]);
   const std::int64_t count = queries->ne[1];
 
-  // The new rows are the queries' own if there is one for each, in its stream.
-  std::vector<std::int64_t> own_cells = new_rows_[kKeys].cells;
-  bool are_own =
-      own_cells == new_rows_[kValues].cells && std::ssize(own_cells) == count * queries->ne[3];
-  for (std::int64_t i = 0; are_own && i < std::ssize(own_cells); ++i) {
-    are_own = own_cells[i] / cells() == first_stream + i / count;
-    own_cells[i] %= cells();
-  }
-  if (!are_own) write_new_rows();
+  const std::vector<std::int64_t> own_cells = cells_of_queries(first_stream, queries->ne[3], count);
+  if (own_cells.empty()) write_new_rows();
   const std::array<NewRows, 2> rows = std::exchange(new_rows_, {});
 
   for (std::int64_t s = 0; s < queries->ne[3]; ++s) {
@@ -179,7 +188,7 @@ void Layer::attend(ggml_tensor* node, int threads) {
                    .scale = parameters_of(node).scale,
                    .sinks = sinks == nullptr ? nullptr : element_at<float>(sinks, 0),
                    .out = element_at<float>(node, s * node->nb[3])};
-    if (are_own) {
+    if (!own_cells.empty()) {
       batch.cells = std::span(own_cells).subspan(s * count, count);
       for (const Side side : kSides)
         batch.rows[side] = &rows[side].numbers[s * count * tensors_[side]->ne[0]];
@@ -188,17 +197,32 @@ void Layer::attend(ggml_tensor* node, int threads) {
   }
 }
 
-void Layer::shift_keys(const ggml_tensor* node, const std::function<void()>& rotate) {
+void Layer::shift_keys(const ggml_tensor* node, const std::function<void(ggml_tensor*)>& on_cpu) {
   write_new_rows();
-  const auto* shifts = element_at<const std::int32_t>(node->src[1], 0);
-  Marks moved(cells());
-  for (Stream& stream : streams_) {
-    for (auto& mark : moved) mark = *shifts++ != 0 ? CellSet::kInside : CellSet::kOutside;
-    stream.unpack(CellSet(moved));
-    stream.loosen(0, 0);  // The rotation touches every row, so `pack` is to release them.
+  for (std::int64_t s = 0; s < std::ssize(streams_); ++s) {
+    const std::span shifts(element_at<std::int32_t>(node->src[1], 0) + s * cells(), cells());
+    Marks moved;
+    for (std::int64_t cell = 0; cell < cells(); ++cell) {
+      if (shifts[cell] == 0) continue;
+      moved.resize(cell, CellSet::kOutside);
+      moved.push_back(CellSet::kInside);
+    }
+    if (moved.empty()) continue;
+    streams_[s].unpack(CellSet(moved));
+
+    // The node covers every cell of every stream. A copy that is cut to this stream's last moved
+    // cell touches less memory.
+    ggml_tensor rotation = *node;
+    ggml_tensor keys = *node->src[0];
+    ggml_tensor positions = *node->src[1];
+    rotation.data = keys.data = element_at<std::byte>(node, s * tensors_[kKeys]->nb[2]);
+    rotation.ne[2] = keys.ne[2] = positions.ne[0] = std::ssize(moved);
+    positions.data = shifts.data();
+    rotation.src[0] = &keys;
+    rotation.src[1] = &positions;
+    on_cpu(&rotation);
+    streams_[s].pack();
   }
-  rotate();
-  for (Stream& stream : streams_) stream.pack();
 }
 
 template <class Visit>
@@ -223,7 +247,7 @@ void Layer::read(const ggml_tensor* tensor, std::size_t offset, std::span<std::b
   for_each_stream(side, offset, out.size(), [&](Stream& stream, auto first, auto count) {
     for (std::int64_t done = 0; done < count; done += kBlockRows) {
       const std::int64_t rows = std::min(kBlockRows, count - done);
-      block.resize(rows * stream.width(side));
+      block.resize(rows * stream.shape().width(side));
       stream.read(side, first + done, rows, block.data());
       const auto bytes = std::as_bytes(std::span(block)).subspan(std::exchange(skipped, 0));
       const std::size_t size = std::min(bytes.size(), out.size());

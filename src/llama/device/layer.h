@@ -1,6 +1,7 @@
 // One layer's two cache tensors, and ggml's operations on them in the terms of streams.
 #pragma once
 
+#include <deque>
 #include <string>
 
 #include "ggml-backend.h"
@@ -41,8 +42,8 @@ class Layer {
   /// These need a layer that is served.
   void set_rows(const ggml_tensor* node);
   void attend(ggml_tensor* node, int threads);
-  /// `rotate` runs the node, a rotation in place, on the tensor's own memory.
-  void shift_keys(const ggml_tensor* node, const std::function<void()>& rotate);
+  /// `on_cpu` computes a node by ggml's CPU backend.
+  void shift_keys(const ggml_tensor* node, const std::function<void(ggml_tensor*)>& on_cpu);
   void read(const ggml_tensor* tensor, std::size_t offset, std::span<std::byte> out);
   void write(const ggml_tensor* tensor, std::size_t offset, std::span<const std::byte> in);
   /// Returns false unless both are whole streams of this layer.
@@ -64,6 +65,10 @@ class Layer {
   /// Null if it can compute this flash attention.
   [[nodiscard]] const char* fault_of(const ggml_tensor* attention) const;
   void make_streams();
+  /// The new rows' cells within their streams, if each of `count` queries in each stream has one.
+  [[nodiscard]] std::vector<std::int64_t> cells_of_queries(std::int64_t first_stream,
+                                                           std::int64_t streams,
+                                                           std::int64_t count) const;
   /// Stores new rows whose queries did not come.
   void write_new_rows();
   /// Calls `visit(stream, first_cell, count)` for the rows that hold any of a side's bytes.
@@ -73,7 +78,7 @@ class Layer {
   Family& family_;
   std::array<ggml_tensor*, 2> tensors_ = {};
   KvOptions options_;
-  std::vector<Stream> streams_;
+  std::deque<Stream> streams_;
   std::array<NewRows, 2> new_rows_;
 };
 
