@@ -19,7 +19,7 @@ def record(_level: int, text: bytes, _user: object) -> None:
 
 def load_plugin(path: Path) -> None:
     llama_cpp.llama_log_set(record, None)
-    library = Path(llama_cpp.__file__).parent / "lib" / "libggml.so.0"
+    (library,) = Path(llama_cpp.__file__).parent.glob("lib/libggml.so.?")
     ggml = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
     ggml.ggml_backend_load.restype = ctypes.c_void_p
     checked(ggml.ggml_backend_load(bytes(path)), f"load {path}")

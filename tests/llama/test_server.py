@@ -129,3 +129,11 @@ def test_flags_that_leave_the_cache_to_llama_cpp_are_named(plugin, flags, advice
         assert complete(server, server.tokens[:10], 2)
         assert advice in server.log.read_text()
         assert "in use" not in server.log.read_text()
+
+
+def test_a_plugin_for_another_version_is_refused_at_start_up():
+    with (
+        pytest.raises(AssertionError, match="built for another version of llama.cpp"),
+        serving(os.environ["NEWEST_PLUGIN"]),
+    ):
+        pass

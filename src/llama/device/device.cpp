@@ -1,12 +1,12 @@
 // The plugin's entry point, and ggml's tables for its one device.
 #include <unistd.h>
 
+#include <cstdio>
 #include <string_view>
 
 #include "ggml-backend-impl.h"
 #include "llama/device/backend.h"
 #include "llama/device/buffer.h"
-#include "llama/device/settings.h"
 
 namespace spanstep::llama {
 namespace {
@@ -74,9 +74,11 @@ bool host_agrees() {
 extern "C" [[gnu::visibility("default")]] ggml_backend_reg_t ggml_backend_init() {
   using namespace spanstep::llama;
   if (!host_agrees()) {
-    say(GGML_LOG_LEVEL_ERROR,
-        "the plugin was built for another version of llama.cpp; build it again, with "
-        "SPANSTEP_LLAMA_SOURCE set to the sources of this one");
+    // llama-server then exits before it has written its log.
+    std::fputs(
+        "spanstep: the plugin was built for another version of llama.cpp; build it again, "
+        "with SPANSTEP_LLAMA_SOURCE set to the sources of this one\n",
+        stderr);
     return nullptr;
   }
   static ggml_backend_reg registry = make_registry();
