@@ -14,7 +14,7 @@ import llama_cpp
 import numpy as np
 
 from charts import line_chart
-from llama_host import Context, divergence, load_plugin
+from llama_host import Context, divergence, load_plugin, open_model
 from llama_models import layers_of_8b, smollm2
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -74,7 +74,7 @@ class Race:
             filler.close()
 
     def repeat(self, depth: int, one_round: Callable[[list[str]], dict[str, float]]) -> Times:
-        """A setting that takes twice as long as llama.cpp's best runs only once."""
+        """A setting that takes 1.4 times as long as llama.cpp's best runs only once."""
         times: Times = {name: [] for name in SETTINGS}
         names = list(SETTINGS)
         for _ in range(self.rounds):
@@ -83,7 +83,7 @@ class Race:
             for name, taken in one_round(names).items():
                 times[name].append(taken)
             best = min(times[name][0] for name in names if name != OURS)
-            names = [name for name in names if name == OURS or times[name][0] < 2 * best]
+            names = [name for name in names if name == OURS or times[name][0] < 1.4 * best]
         return times
 
     def prefill(self, names: list[str]) -> dict[str, float]:
@@ -98,12 +98,18 @@ class Race:
         self.our_tokens += tokens[OURS]
         return {name: sum(taken) / PAGE for name, taken in tokens.items()}
 
-    def at(self, depth: int) -> dict[str, Times]:
+    def at(self, depth: int, with_prefill: bool) -> dict[str, Times]:
         for name in SETTINGS:
-            self.fill(name, depth - BATCH)
+            self.fill(name, depth - BATCH if with_prefill else depth)
         self.our_tokens.clear()
-        prefill = self.repeat(depth - BATCH, self.prefill)
-        return {"Decoding": self.repeat(depth, self.decode), "Prefill": prefill}
+        prefill = {"Prefill": self.repeat(depth - BATCH, self.prefill)} if with_prefill else {}
+        return {"Decoding": self.repeat(depth, self.decode), **prefill}
+
+    def closing_over_median(self) -> float:
+        """The plugin's layers close their pages in turn, from the next page's 32nd token on."""
+        layers = llama_cpp.llama_model_n_layer(open_model(self.model, True))
+        pages = np.reshape(self.our_tokens, (-1, PAGE))
+        return float(np.median(pages[:, 31 : 31 + min(layers, 32)]) / np.median(pages))
 
     def memory(self, name: str, depth: int) -> tuple[float, float]:
         """MiB of the cache, and of the whole context. It closes the context."""
@@ -141,15 +147,17 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("bench/run llama", description=__doc__)
     add = parser.add_argument
     add("--model", type=Path, metavar="FILE.gguf", help="SmolLM2-135M, if not given")
-    add("--layers-of-8b", action="store_true", help="two random layers of Llama 3 8B's shape")
+    add("--layers-of-8b", action="store_true", help="decode on two layers of Llama 3 8B's shape")
     add("--depths", type=whole_number(BATCH), nargs="+", default=[512, 2048, 8192])
     add("--threads", type=whole_number(1), default=2)
-    add("--rounds", type=whole_number(1), default=5)
+    add("--rounds", type=whole_number(1), default=3)
     add("--text", type=Path, nargs="+", metavar="FILE", help="for KL; the manual, if not given")
     add("--plot", type=Path, default=ROOT / "build" / "llama.svg", metavar="FILE.svg")
     arguments = parser.parse_args()
     if arguments.model and arguments.layers_of_8b:
         parser.error("give --model or --layers-of-8b, not both")
+    if any(depth % PAGE for depth in arguments.depths):
+        parser.error(f"each of --depths must be a multiple of {PAGE}")
     return arguments
 
 
@@ -165,12 +173,14 @@ def main() -> None:
     race = Race(model, depths[-1] + PAGE, arguments.threads, arguments.rounds)
     results = {}
     for depth in depths:
-        print(f"Timing at {depth:,} tokens", file=sys.stderr)
-        results[depth] = race.at(depth)
+        results[depth] = race.at(depth, with_prefill=not arguments.layers_of_8b)
+        for phase, times in results[depth].items():
+            print(f"{phase} at {depth:,} tokens: {lead(times):.2f} times as fast", file=sys.stderr)
     memory = {name: race.memory(name, depths[-1]) for name in SETTINGS}
     reference = None if arguments.layers_of_8b else race.logits(REFERENCE, text)
 
-    print(f"{model.name} on {arguments.threads} threads: ms a token, decoding / prefill\n")
+    phases = " / ".join(results[depths[0]]).lower()
+    print(f"{model.name} on {arguments.threads} threads: ms a token, {phases}\n")
     heads = [f"At {depth:,}" for depth in depths] + ["Cache, MiB", "Context, MiB", "KL from f16"]
     print("| | " + " | ".join(heads) + " |\n" + "| --- " * (len(heads) + 1) + "|")
     for name in SETTINGS:
@@ -181,8 +191,8 @@ def main() -> None:
         print(f"| {name} | " + " | ".join(cells) + " |")
     leads = (" / ".join(f"{lead(times):.2f}" for times in r.values()) for r in results.values())
     print("| The best stock time over spanstep's | " + " | ".join(leads) + " |")
-    slow = np.percentile(race.our_tokens, 95) / median(race.our_tokens)
-    print(f"\nAt the last depth, 95% of spanstep's tokens take at most {slow:.2f} of the median.")
+    slow = race.closing_over_median()
+    print(f"\nAt the last depth, a token that closes a page takes {slow:.2f} times the median.")
 
     panels = {
         f"{phase}, ms a token": {
