@@ -31,12 +31,9 @@ SETTINGS = {
     "q4_0, flash": (Q4, Q4, 1),
     OURS: (F16, F16, 1),
 }
+# ggml asks whether to pause after a node, and then whether to go on. This says yes, and then no.
+SKIP_THE_GRAPH = llama_cpp.ggml_backend_sched_eval_callback(lambda _, is_first, __: is_first)
 Times = dict[str, list[float]]  # For each setting, each round's milliseconds a token.
-
-
-@llama_cpp.ggml_backend_sched_eval_callback
-def skip_the_graph(_node: object, is_question: bool, _user: object) -> bool:
-    return is_question
 
 
 def resident_mib() -> float:
@@ -65,7 +62,7 @@ class Race:
     def fill(self, name: str, length: int) -> None:
         """llama.cpp's own cache gets zeros, which saves minutes and does not slow it."""
         context = self.contexts[name]
-        filler = context if name == OURS else self.open(name, cb_eval=skip_the_graph)
+        filler = context if name == OURS else self.open(name, cb_eval=SKIP_THE_GRAPH)
         filler.remove(length)
         while filler.length() < length:
             self.timed(filler, min(BATCH, length - filler.length()))

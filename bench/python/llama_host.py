@@ -10,15 +10,11 @@ import llama_cpp
 import numpy as np
 
 LOG: list[str] = []
-
-
-@llama_cpp.llama_log_callback
-def record(_level: int, text: bytes, _user: object) -> None:
-    LOG.append(text.decode(errors="replace"))
+RECORD = llama_cpp.llama_log_callback(lambda _, text, __: LOG.append(text.decode(errors="replace")))
 
 
 def load_plugin(path: Path) -> None:
-    llama_cpp.llama_log_set(record, None)
+    llama_cpp.llama_log_set(RECORD, None)
     (library,) = Path(llama_cpp.__file__).parent.glob("lib/libggml.so.?")
     ggml = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
     ggml.ggml_backend_load.restype = ctypes.c_void_p

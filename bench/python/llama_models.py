@@ -20,7 +20,7 @@ def new_writer(path: Path, architecture: str, settings: Settings) -> gguf.GGUFWr
     writer = gguf.GGUFWriter(path.with_suffix(".part"), architecture)
     adders = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
     for key, value in settings.items():
-        adders[type(value)](f"{architecture}.{key}", value)  # type: ignore[operator]
+        adders[type(value)](f"{architecture}.{key}", value)
     return writer
 
 
