@@ -178,7 +178,9 @@ def main() -> None:
 
     phases = " / ".join(results[depths[0]]).lower()
     print(f"{model.name} on {arguments.threads} threads: ms a token, {phases}\n")
-    heads = [f"At {depth:,}" for depth in depths] + ["Cache, MiB", "Context, MiB", "KL from f16"]
+    heads = [f"At {depth:,}" for depth in depths] + ["Cache, MiB", "Context, MiB"]
+    if reference is not None:
+        heads.append("KL from f16")
     print("| | " + " | ".join(heads) + " |\n" + "| --- " * (len(heads) + 1) + "|")
     for name in SETTINGS:
         cells = [" / ".join(f"{median(t[name]):.3g}" for t in r.values()) for r in results.values()]
