@@ -2,7 +2,8 @@
  *
  * Options are JSON objects with the field names of the C++ structs. An option that is left out
  * takes its default, an unknown one is an error, and NULL means no options. A call that returns an
- * error has changed nothing. The C++ headers state each call's contract in full. */
+ * error has changed nothing, unless a file changed while it loaded or a transport failed. The C++
+ * headers state each call's contract in full. */
 #ifndef SPANSTEP_C_API_H
 #define SPANSTEP_C_API_H
 

@@ -18,7 +18,7 @@ enum class ErrorCode {
 };
 
 /// What the library throws, except for `std::bad_alloc` when even small allocations fail. A call
-/// that throws has changed nothing.
+/// that throws has changed nothing, unless a file changed while it loaded or a transport failed.
 class SPANSTEP_API Error : public std::runtime_error {
  public:
   Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
