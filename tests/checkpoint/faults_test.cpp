@@ -168,6 +168,8 @@ TEST_CASE("another writer's second moment that has underflowed is refused") {
 }
 
 TEST_CASE("running out of memory at any allocation is a status, and changes nothing") {
+  // OpenMP ends the process if it cannot start a thread. Linked statically, it meets the limit too.
+  Rig({AdamW{}, {1000, 1000}, {.threads = 2}}).advance(0, 1);
   const ScratchFolder folder;
   const std::string path = (folder.path / "state").string();
   Values values = gaussian(80000, 1);
