@@ -1,5 +1,6 @@
 """Trains a Flax convolutional network with Muon: it learns the direction of noisy stripes."""
 
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -39,7 +40,7 @@ def loss(params: Any, x: jax.Array, labels: jax.Array) -> Any:
     return optax.softmax_cross_entropy_with_integer_labels(Net().apply(params, x), labels).mean()
 
 
-@jax.jit
+@partial(jax.jit, donate_argnums=(0, 1))
 def train(params: Any, state: Any, x: jax.Array, labels: jax.Array) -> tuple[Any, Any]:
     updates, state = tx.update(jax.grad(loss)(params, x, labels), state, params)
     return optax.apply_updates(params, updates), state
