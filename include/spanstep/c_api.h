@@ -144,7 +144,7 @@ SPANSTEP_API void spanstep_optimizer_destroy(spanstep_optimizer* optimizer);
 /* Options that are left out keep their values. */
 SPANSTEP_API spanstep_status spanstep_optimizer_set_options(spanstep_optimizer* optimizer,
                                                             const char* options);
-/* The struct is copied. NULL returns to OpenMP. */
+/* The struct is copied. NULL returns to the library's threads. */
 SPANSTEP_API spanstep_status spanstep_optimizer_set_executor(spanstep_optimizer* optimizer,
                                                              const spanstep_executor* executor);
 

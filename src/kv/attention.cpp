@@ -141,7 +141,8 @@ class Attention {
     Arena arena(memory.data());
     take_results(arena);
 
-    // The cost only decides whether threads pay. The bound keeps it from overflowing.
+    // The cost only decides whether threads pay. It counts 8 multiply-adds as one streamed value,
+    // and the bound keeps it from overflowing.
     const std::int64_t tokens = std::ssize(pages_) * run_tokens_ + layer_.open_count();
     const std::int64_t cost = std::min(call_.queries.size(), kParallelCost * 8) * tokens / 8;
     tasks.run(memory.data() + counter.bytes(), cost,
@@ -164,7 +165,8 @@ class Attention {
  private:
   // The loop.
 
-  /// Takes a block through one split of the pages. The first split also takes the open page.
+  /// Takes a block through one split of the pages. The first split also takes the open page,
+  /// which holds the `sink_tokens` and the newest tokens.
   void attend_split(const QueryBlock& block, std::int64_t split, const Workspace& workspace) const {
     load_queries(block, workspace.queries);
     const Accumulators gathered = accumulators_of(block, split);

@@ -223,6 +223,7 @@ SPANSTEP_INLINE void multiply_strip(const RoundedRows& a, const std::int16_t* st
     const int vectors = i + kLanes < chunk.words.columns ? 2 : 1;
     for (int j = 0; j < vectors; ++j) {
       const std::int64_t column = i + j * kLanes;
+      // An equal share of the upcoming words in memory order, and not those of these columns.
       for (std::int64_t at = column * column_words; at < (column + kLanes) * column_words; at += 16)
         prefetch(upcoming + at);
       kByBits[chunk.bits - 1](chunk.columns(column, kLanes), levels, strip + 2 * j * kLanes);

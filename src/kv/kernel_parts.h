@@ -11,7 +11,8 @@ void multiply(ConstFloatMatrix a, StridedRows<const void> b, DType dtype, FloatM
               Output output);
 void add_moments(ConstFloatMatrix queries, float* products, float* sums);
 
-/// out = a levels[codes], for at most `kTileQueries` rows of a.
+/// out = a levels[codes], for at most `kTileQueries` rows of a. The integer path first rounds a
+/// to 16 bits.
 void multiply_codes(ConstFloatMatrix a, const PackedHead& head, FloatMatrix out);
 /// out = levels[codes]
 void look_up_levels(const PackedHead& head, FloatMatrix out);

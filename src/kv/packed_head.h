@@ -44,7 +44,8 @@ struct Outlier {
 ///
 ///   x[t] = channel_scales * R' (token_scales[t] * levels[codes[t]]) + centered[t] * means,
 ///
-/// where R is the Hadamard rotation, and `centered[t]` is 1 or 0.
+/// where R is the Hadamard rotation, and `centered[t]` is 1, or 0 for a token that is nearer to
+/// zero than to the means.
 struct PackedHead {
   /// The codes form a matrix whose rows attention sums over: keys are [dim, tokens], for Q K', and
   /// values are [tokens, dim], for P V. This is its number of rows.
