@@ -68,6 +68,10 @@ need_python() {
   echo "$*" >"$env/packages"
 }
 
+# Named versions, as pip's newest JAX and Flax do not always work together. With NEWEST=1, the newest.
+jax_packages=(jax==0.10.2 flax==0.12.8 optax==0.2.9 dm-haiku==0.0.17 equinox==0.13.8)
+[ -z "${NEWEST:-}" ] || jax_packages=(--upgrade "${jax_packages[@]%==*}")
+
 # need_conda NAME PACKAGE ...: conda-forge's packages, in build/conda/NAME.
 need_conda() {
   [ -d "$root/build/conda/$1/include" ] && return 0

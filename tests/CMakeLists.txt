@@ -25,7 +25,7 @@ spanstep_internal_target(spanstep_test_support)
 target_include_directories(spanstep_test_support PUBLIC .)
 target_include_directories(spanstep_test_support SYSTEM PUBLIC ${SPANSTEP_EIGEN_DIR}
                            ${SPANSTEP_JSON_DIR})
-target_compile_definitions(spanstep_test_support PUBLIC
+target_compile_definitions(spanstep_test_support PUBLIC SPANSTEP_OPENMP=$<BOOL:${SPANSTEP_OPENMP}>
                            SPANSTEP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 target_link_libraries(spanstep_test_support PUBLIC spanstep spanstep_bench_common Catch2::Catch2
                       Threads::Threads)

@@ -17,27 +17,17 @@ RecipeRules Contender::rules(const Rule& partner) const {
 std::vector<Contender> contenders() {
   using Kind = Contender::Kind;
   const Muon muon = {.lr = 0.02, .weight_decay = 0};
-  Muon integer = muon;
-  integer.arithmetic = Arithmetic::i16;
-  Muon shorter = integer;
-  shorter.normalization = NsNormalization::schatten4;
-  shorter.ns_steps = 4;
-  Muon direct = muon;
-  direct.method = MuonMethod::direct;
-  Muon direct_integer = direct;
-  direct_integer.arithmetic = Arithmetic::i16;
-  Muon one_pole = direct_integer;
+  Muon iteration = muon;
+  iteration.method = MuonMethod::newton_schulz;
+  Muon one_pole = muon;
   one_pole.poles = 1;
   const auto named = [](const Rule& rule, Kind kind = Kind::other) {
     return Contender{name_of(rule), rule, kind};
   };
   return {named(AdamW{.lr = 6e-3, .beta2 = 0.95}, Kind::headline),
           named(muon, Kind::headline),
-          {"muon+i16", integer, Kind::variant},
-          {"muon+i16+schatten4", shorter, Kind::variant},
-          {"muon+direct+i16", direct_integer, Kind::headline},
-          {"muon+direct", direct, Kind::variant},
-          {"muon+direct+i16+1pole", one_pole},
+          {"muon+1pole", one_pole, Kind::variant},
+          {"muon+newton_schulz", iteration, Kind::headline},
           named(AdEMAMix{.lr = 3e-3, .beta2 = 0.95, .beta3 = 0.99, .warmup_steps = 400},
                 Kind::headline),
           named(ScheduleFreeAdamW{.lr = 0.012, .beta2 = 0.95, .warmup_steps = 20}),

@@ -10,7 +10,7 @@ namespace demo {
 // A line is a quoted name, then numbers. They are read by `stod`, which knows "nan".
 Journal::Journal(const std::filesystem::path& folder, const Corpus& corpus, const Settings& s) {
   std::ostringstream name;
-  name << "runs";
+  name << "runs-" << spanstep::version();
   for (const std::int64_t number : {s.steps, s.batch, s.shape.context, s.shape.layers,
                                     s.shape.width, s.shape.heads, s.threads}) {
     name << '-' << number;

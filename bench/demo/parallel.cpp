@@ -109,8 +109,8 @@ void compare(std::span<char*> arguments) {
   }
   const Corpus corpus(settings.text, settings.shape.context);
   const Model start(settings.shape, settings.seed, static_cast<int>(settings.threads));
-  const spanstep::RecipeRules rules = spanstep::rules_of(spanstep::recipes::OfficialMuonWithAuxAdam{
-      .lr_muon = 0.02, .lr_adam = 6e-3, .weight_decay = 0});
+  const spanstep::RecipeRules rules = {spanstep::Muon{.lr = 0.02, .weight_decay = 0},
+                                       spanstep::AdamW{.lr = 6e-3, .beta2 = 0.95}};
 
   Model model = start;
   const Run alone = peers.rank == 0 ? train(model, corpus, rules, settings, "one process") : Run();

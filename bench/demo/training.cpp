@@ -60,8 +60,7 @@ spanstep::Optimizer optimizer_for(Model& model, const spanstep::RecipeRules& rul
                                   const Settings& settings, const Peers& peers) {
   spanstep::Optimizer optimizer =
       peers.make_optimizer({.max_grad_norm = 1.0, .threads = static_cast<int>(settings.threads)});
-  const spanstep::RecipeGroups groups = {optimizer.add_group(rules.matrix),
-                                         optimizer.add_group(rules.partner)};
+  const spanstep::RecipeGroups groups = optimizer.add_groups(rules.matrix, rules.partner);
   for (std::size_t i = 0; i < model.weights.tensors.size(); ++i) {
     auto& [name, kind, values] = model.weights.tensors[i];
     optimizer.add(groups, name, spanstep::view(values),

@@ -14,9 +14,10 @@ double muon_flops(const Muon& rule, const Model& model) {
   for (const Sides& sides : model.matrices) {
     const auto n = static_cast<double>(std::min(sides[0], sides[1]));
     const double aspect = static_cast<double>(std::max(sides[0], sides[1])) / n;
-    flops += n * n * n *
-             (rule.method == MuonMethod::direct ? 3 * aspect + static_cast<double>(rule.poles)
-                                                : std::min(15 * aspect + 5, 6 * aspect + 14));
+    flops +=
+        n * n * n *
+        (rule.method != MuonMethod::newton_schulz ? 3 * aspect + static_cast<double>(rule.poles)
+                                                  : std::min(15 * aspect + 5, 6 * aspect + 14));
   }
   return flops;
 }
@@ -107,9 +108,9 @@ void add_optimizers() {
     add_step(rule, {"one_1024x1024", {{1024, 1024}}});
     add_step(rule, {"96_heads", std::vector<Sides>(96, {64, 768})});
   }
-  add_step(Muon{.arithmetic = Arithmetic::i16}, {"gpt2_1_block_in_i16", gpt2_blocks(1)}, true);
-  add_step(Muon{.arithmetic = Arithmetic::i16, .method = MuonMethod::direct},
-           {"gpt2_1_block_direct_in_i16", gpt2_blocks(1)}, true);
+  add_step(Muon{.arithmetic = Arithmetic::f32}, {"gpt2_1_block_in_f32", gpt2_blocks(1)}, true);
+  add_step(Muon{.method = MuonMethod::newton_schulz}, {"gpt2_1_block_iterated", gpt2_blocks(1)},
+           true);
   add_guard({"gpt2_12_blocks", gpt2_blocks(12)});
   add_guard(small);
   add_product("highway", &kernels::MatrixKernels::multiply_highway);

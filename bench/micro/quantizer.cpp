@@ -57,7 +57,7 @@ void add_quantizer() {
   add_operation("quantize", {}, 1280, 64, 1, quantize);
   add_operation("quantize", {}, 1, 8192, 1, quantize);
   add_operation("quantize_tanh", {.preconditioner = Preconditioner::tanh}, 128, 64, 1, quantize);
-  add_operation("quantize_density", {.fit = Fit::density}, 128, 64, 1, quantize);
+  add_operation("quantize_quantile", {.fit = Fit::quantile}, 128, 64, 1, quantize);
   add_operation("quantize_optimal", {.fit = Fit::optimal}, 16, 64, 1, quantize);
   add_operation("fit", {}, 128, 64, 1, [](Pages& p) { p.lut.fit(p.view, p.codebooks); });
   add_operation("encode", {}, 128, 64, 1,

@@ -88,13 +88,8 @@ std::vector<Candidate> parse_rules(const std::string& text) {
   for (const Rule& rule : rules) {
     candidates.push_back({name_of(rule), rule});
     if (!std::holds_alternative<Muon>(rule)) continue;
-    constexpr Arithmetic kIntegers = Arithmetic::i16;
-    candidates.push_back({"muon, i16", Muon{.arithmetic = kIntegers}});
-    constexpr MuonMethod kDirect = MuonMethod::direct;
-    candidates.push_back({"muon, direct", Muon{.method = kDirect}});
-    candidates.push_back({"muon, direct, i16", Muon{.arithmetic = kIntegers, .method = kDirect}});
-    candidates.push_back({"muon, direct, i16, 1 pole",
-                          Muon{.arithmetic = kIntegers, .method = kDirect, .poles = 1}});
+    candidates.push_back({"muon, 1 pole", Muon{.poles = 1}});
+    candidates.push_back({"muon, newton_schulz", Muon{.method = MuonMethod::newton_schulz}});
   }
   return candidates;
 }

@@ -36,12 +36,10 @@ int main() {
   Layer layer;
   Layer grad;
   spanstep::Optimizer optimizer({.max_grad_norm = 1.0});
-  const auto hidden = optimizer.add_group(spanstep::Muon{
-      .lr = 0.05, .arithmetic = spanstep::Arithmetic::i16, .method = spanstep::MuonMethod::direct});
-  const auto rest = optimizer.add_group(spanstep::AdamW{.lr = 0.02});
-  optimizer.add(hidden, "fc.weight", spanstep::matrix(layer.w.data(), kOut, kIn),
+  const auto groups = optimizer.add_groups(spanstep::Muon{.lr = 0.05}, spanstep::AdamW{.lr = 0.02});
+  optimizer.add(groups, "fc.weight", spanstep::matrix(layer.w.data(), kOut, kIn),
                 spanstep::matrix(grad.w.data(), kOut, kIn));
-  optimizer.add(rest, "fc.bias", layer.b, grad.b);
+  optimizer.add(groups, "fc.bias", layer.b, grad.b);
 
   const spanstep::CosineSchedule schedule = {.warmup_steps = 10, .total_steps = 300};
   std::mt19937 random(1);

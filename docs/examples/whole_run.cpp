@@ -20,7 +20,7 @@ std::vector<float> train(const std::filesystem::path& path, int last_step) {
   int step = 0;
 
   if (exists(path)) {
-    const spanstep::Metadata saved = optimizer.load(path, {.weights = true}).metadata;
+    const spanstep::Metadata saved = optimizer.load(path).metadata;
     step = std::stoi(saved.at("step"));
     scaler.scale = std::exp2(std::stoi(saved.at("log2_scale")));
     scaler.good_steps = std::stoi(saved.at("good_steps"));

@@ -115,7 +115,7 @@ typedef struct {
 
 typedef struct spanstep_optimizer spanstep_optimizer;
 
-/* Start from SPANSTEP_STEP_DEFAULTS: zeros are not the defaults. */
+/* Start from SPANSTEP_STEP_DEFAULTS. A grad_scale of 0 is an error. */
 typedef struct {
   double lr_scale;
   double grad_scale;
@@ -128,7 +128,7 @@ typedef struct {
   int32_t applied;
   double grad_norm;           /* Before clipping; -1 if it was not measured. */
   int64_t bad_param;          /* The first one that the guard refused, or -1. */
-  const char* bad_param_name; /* Or NULL. Lives as long as the optimizer. */
+  const char* bad_param_name; /* Or NULL. Lives as long as that parameter. */
 } spanstep_step_report;
 
 typedef struct {
@@ -157,7 +157,13 @@ SPANSTEP_API spanstep_status spanstep_optimizer_add_custom_group(spanstep_optimi
                                                                  const spanstep_custom_rule* rule,
                                                                  const char* options,
                                                                  int64_t* group);
-/* {"recipe": "RMNPGrouped", "lr_rmnp": 0.01}: adds the matrix rule's group, then its partner's. */
+/* A matrix rule and its partner, each as for a group, and with the same precision. The matrix group
+ * passes on to the partner what is flat, or has one row or one column. */
+SPANSTEP_API spanstep_status spanstep_optimizer_add_groups(spanstep_optimizer* optimizer,
+                                                           const char* rule, const char* partner,
+                                                           int64_t* matrix_group,
+                                                           int64_t* partner_group);
+/* The same with the rules of a recipe: {"recipe": "RMNPGrouped", "lr_rmnp": 0.01}. */
 SPANSTEP_API spanstep_status spanstep_optimizer_add_recipe(spanstep_optimizer* optimizer,
                                                            const char* recipe,
                                                            int64_t* matrix_group,
@@ -169,8 +175,8 @@ SPANSTEP_API spanstep_status spanstep_optimizer_set_rule(spanstep_optimizer* opt
 SPANSTEP_API spanstep_status spanstep_optimizer_get_rule(spanstep_optimizer* optimizer,
                                                          int64_t group, const char** rule);
 
-/* JSON with the instruction set in use, the options, the groups, and each parameter's name, group,
- * shape, steps and state bytes. It is valid until the next call on the optimizer. */
+/* JSON with the instruction set in use, the options, the groups, and each parameter's id, name,
+ * group, shape, steps and state bytes. It is valid until the next call on the optimizer. */
 SPANSTEP_API spanstep_status spanstep_optimizer_describe(spanstep_optimizer* optimizer,
                                                          const char** json);
 
@@ -188,6 +194,11 @@ SPANSTEP_API spanstep_status spanstep_optimizer_add_array(spanstep_optimizer* op
                                                           int64_t group, const char* name,
                                                           const spanstep_array* weights,
                                                           const char* axes, int64_t* param);
+/* Frees its state and its name. Its id is never used again. */
+SPANSTEP_API spanstep_status spanstep_optimizer_remove(spanstep_optimizer* optimizer,
+                                                       int64_t param);
+/* Gives it the state and the step count of a new run. */
+SPANSTEP_API spanstep_status spanstep_optimizer_reset(spanstep_optimizer* optimizer, int64_t param);
 SPANSTEP_API spanstep_status spanstep_optimizer_find_param(const spanstep_optimizer* optimizer,
                                                            const char* name, int64_t* param);
 /* Either of `state` and `step_count` may be NULL. */
@@ -492,6 +503,25 @@ SPANSTEP_API spanstep_status spanstep_kv_attend_part(spanstep_kv* kv, const span
                                                      double scale, int64_t first_token,
                                                      int64_t token_count, const spanstep_view* out,
                                                      const spanstep_view* log_sum_exp);
+/* The tokens from `first` up to, but without, `end`. */
+typedef struct {
+  int64_t first;
+  int64_t end;
+} spanstep_kv_range;
+/* Attention under a mask: the queries of token i see nothing outside ranges[i]. The first is
+ * spanstep_kv_extend. In the second, the queries' tokens need not be in this cache, and see all of
+ * their ranges. log_sum_exp may be NULL. */
+SPANSTEP_API spanstep_status spanstep_kv_extend_within(
+    spanstep_kv* kv, const spanstep_view* queries, const spanstep_view* keys,
+    const spanstep_view* values, double scale, const spanstep_kv_range* ranges,
+    const spanstep_view* out, const spanstep_view* log_sum_exp);
+SPANSTEP_API spanstep_status spanstep_kv_attend_within(spanstep_kv* kv,
+                                                       const spanstep_view* queries, double scale,
+                                                       const spanstep_kv_range* ranges,
+                                                       const spanstep_view* out,
+                                                       const spanstep_view* log_sum_exp);
+/* Removes tokens after the sinks. Later ones move down. */
+SPANSTEP_API spanstep_status spanstep_kv_erase(spanstep_kv* kv, spanstep_kv_range range);
 SPANSTEP_API spanstep_status spanstep_kv_truncate(spanstep_kv* kv, int64_t tokens);
 SPANSTEP_API spanstep_status spanstep_kv_tokens(const spanstep_kv* kv, int64_t* tokens);
 /* All that the cached tokens occupy. */

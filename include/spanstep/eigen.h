@@ -56,8 +56,8 @@ auto view(Dense&& dense) {
   }
 }
 
-/// Registers `weights` in a group or under a recipe, and looks at both objects anew in every step,
-/// so that they may be assigned to. They must outlive the optimizer's use of them. While the
+/// Registers `weights` in a group or a pair of groups, and looks at both objects anew in every
+/// step, so that they may be assigned to. They must outlive the optimizer's use of them. While the
 /// gradient is empty, the parameter stands still.
 template <class Group, class Weights, class Gradients, class... More>
 ParamId follow(Optimizer& optimizer, Group group, std::string_view name, Weights& weights,

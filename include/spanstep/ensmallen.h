@@ -23,15 +23,6 @@ struct Part {
 
 namespace detail {
 
-/// Whether `ens::SGD` gives its policy the step size divided by the batch's, as it does from 3.10.
-#if defined(ENS_OLD_SEPARABLE_STEP_BEHAVIOR)
-template <class>
-inline constexpr bool kDividesSteps = false;
-#else
-template <class>
-inline constexpr bool kDividesSteps = ENS_VERSION_MAJOR * 100 + ENS_VERSION_MINOR >= 310;
-#endif
-
 struct Undivided;
 
 }  // namespace detail
@@ -51,8 +42,7 @@ class Update {
   Update(const RecipeRules& rules, arma::Mat<Real>& coordinates, std::vector<Part> parts,
          const OptimizerOptions& options = {.threads = 1})
       : optimizer_(std::make_shared<Optimizer>(options)), parts_(std::move(parts)) {
-    const RecipeGroups groups = {optimizer_->add_group(rules.matrix),
-                                 optimizer_->add_group(rules.partner)};
+    const RecipeGroups groups = optimizer_->add_groups(rules.matrix, rules.partner);
     for_each_part(coordinates, [&](std::size_t i, const Array& weights) {
       optimizer_->add_array(parts_[i].role == Role::partner ? groups.partner : groups.matrix,
                             parts_[i].name, weights, parts_[i].axes);
@@ -62,26 +52,6 @@ class Update {
   /// For checkpoints, reports and options. Its weights are the coordinates of the last update, or
   /// at first those of the constructor.
   [[nodiscard]] Optimizer& optimizer() const { return *optimizer_; }
-
-  /// For `ens::SGD<Update>`, before ensmallen 3.10.
-  template <class Coordinates, class Gradients>
-  class Policy {
-    static_assert(!detail::kDividesSteps<Coordinates>,
-                  "This ensmallen divides the step size by a batch size that a policy cannot see. "
-                  "Write spanstep::ensmallen::SGD<> in place of ens::SGD<Update>.");
-
-   public:
-    Policy(const ensmallen::Update& parent, std::size_t /*rows*/, std::size_t /*columns*/)
-        : parent_(parent) {}
-
-    void Update(Coordinates& coordinates, double step_size, const Gradients& gradient) {
-      parent_.step(coordinates, gradient, step_size, expanded_);
-    }
-
-   private:
-    const ensmallen::Update& parent_;
-    arma::Mat<typename Gradients::elem_type> expanded_;
-  };
 
  private:
   friend struct detail::Undivided;
@@ -135,7 +105,8 @@ class Update {
   std::vector<Part> parts_;
 };
 
-/// A policy that reads the optimizer's own step size, whatever is passed to it.
+/// A policy that reads the optimizer's own step size. From ensmallen 3.10 on, the one that is
+/// passed to it has been divided by the batch's size.
 struct detail::Undivided {
   template <class Coordinates, class Gradients>
   class Policy {
@@ -198,11 +169,9 @@ void add_parts(const std::vector<mlpack::Layer<Matrix>*>& layers, const std::str
       count = size;
     }
     if (count > 0) {
-      const bool is_matrix = internal::takes_matrix_rule({.rows = out, .columns = count / out});
-      const Role role = is_matrix ? Role::by_shape : Role::partner;
       parts.push_back(convolution != nullptr
-                          ? Part{name + "weight", {out, count / out}, {}, role}
-                          : Part{name + "weight", {count / out, out}, {{1}}, role});
+                          ? Part{name + "weight", {out, count / out}, {}, Role::by_shape}
+                          : Part{name + "weight", {count / out, out}, {{1}}, Role::by_shape});
     }
     if (size > count) parts.push_back({name + (count > 0 ? "bias" : "values"), {size - count}});
   }

@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <system_error>
 
 #include "spanstep/version.h"
 
@@ -21,12 +22,16 @@ enum class ErrorCode {
 /// that throws has changed nothing, unless a file changed while it loaded or a transport failed.
 class SPANSTEP_API Error : public std::runtime_error {
  public:
-  Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  Error(ErrorCode code, const std::string& message, std::error_code cause = {})
+      : std::runtime_error(message), code_(code), cause_(cause) {}
 
   [[nodiscard]] ErrorCode code() const noexcept { return code_; }
+  /// The system's own error behind an `io` failure, if there is one.
+  [[nodiscard]] std::error_code cause() const noexcept { return cause_; }
 
  private:
   ErrorCode code_;
+  std::error_code cause_;
 };
 
 }  // namespace spanstep

@@ -10,7 +10,6 @@
 #include <iterator>
 #include <map>
 #include <memory>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -154,28 +153,34 @@ inline bool is_added(const ggml_tensor* parameter, std::span<ggml_tensor*> nodes
          });
 }
 
-inline void add_parameter(Optimizer& optimizer, RecipeGroups groups, const ggml_tensor* node,
-                          std::span<ggml_tensor*> nodes, bool to_partner) {
-  bool is_table = is_added(node, nodes);
-  int least_rank = 2;  // A kernel with one output channel has lost that axis.
+/// None until the graph is allocated.
+inline Array gradient_of(ggml_cgraph* graph, const ggml_tensor* parameter) {
+  const ggml_tensor* gradient = ggml_graph_get_grad(graph, parameter);
+  return gradient == nullptr || gradient->data == nullptr ? Array() : array(gradient);
+}
+
+inline NewParam declare(RecipeGroups groups, ggml_cgraph* graph, const ggml_tensor* node,
+                        bool to_partner) {
+  const std::span<ggml_tensor*> nodes = nodes_of(graph);
+  to_partner |= is_added(node, nodes);
   bool is_factor = false;
   for (const ggml_tensor* user : nodes) {
     if (user->src[0] != node) continue;
-    is_table |= user->op == GGML_OP_GET_ROWS;
-    if (user->op == GGML_OP_IM2COL) least_rank = user->op_params[6] == 1 ? 4 : 3;
+    to_partner |= user->op == GGML_OP_GET_ROWS;
+    // A kernel with one output channel is one row, but ggml drops that axis.
+    to_partner |=
+        user->op == GGML_OP_IM2COL && ggml_n_dims(node) < (user->op_params[6] == 1 ? 4 : 3);
     is_factor |= user->op == GGML_OP_MUL_MAT || user->op == GGML_OP_MUL_MAT_ID;
   }
   const Array weights = array(node);
   Axes axes;
   while (is_factor && axes.fan_out[0] < weights.rank - 2) axes.stack.push_back(axes.fan_out[0]++);
-  const std::int64_t rows = weights.shape[axes.fan_out[0]];
-  const std::int64_t columns =
-      is_factor ? node->ne[0] : ggml_nelements(node) / std::max<std::int64_t>(rows, 1);
-  const Role role =
-      is_table || to_partner || ggml_nelements(node) == 0 ? Role::partner : Role::by_shape;
-  const bool is_hidden =
-      internal::takes_matrix_rule({role, weights.rank, least_rank, rows, columns});
-  optimizer.add_array(is_hidden ? groups.matrix : groups.partner, node->name, weights, axes);
+  return {.group = to_partner ? groups.partner : groups.matrix,
+          .name = node->name,
+          .weights = weights,
+          .axes = axes,
+          .gradient = gradient_of(graph, node),
+          .partner = groups.partner};
 }
 
 }  // namespace detail
@@ -191,9 +196,10 @@ inline void keep_gradients(ggml_cgraph* graph) {
   }
 }
 
-/// Binds the parameters' present memory and gradients, by their names. `add` does it too; call it
-/// again after the graph has been allocated or rebuilt. Registered parameters that it lacks keep
-/// their bindings, which may be to another graph; `bind_only` ends those.
+/// Binds the parameters' present memory and gradients, by their names. Call it after the graph has
+/// been allocated or rebuilt. The first call after a step unbinds the gradients of all earlier
+/// graphs, so a parameter that this one lacks stands still. To step several graphs together, bind
+/// each.
 inline void bind(Optimizer& optimizer, ggml_cgraph* graph) {
   std::vector<std::pair<ParamId, const ggml_tensor*>> found;
   for (const ggml_tensor* parameter : detail::parameters_of(graph)) {
@@ -202,30 +208,16 @@ inline void bind(Optimizer& optimizer, ggml_cgraph* graph) {
     found.emplace_back(*id, parameter);
   }
   detail::check_gradients_last(graph);
-  for (const auto& [id, parameter] : found) {
-    const ggml_tensor* gradient = ggml_graph_get_grad(graph, parameter);
-    optimizer.set_weights_array(id, array(parameter));
-    optimizer.set_grad_array(
-        id, gradient == nullptr || gradient->data == nullptr ? Array() : array(gradient));
-  }
+  for (const auto& [id, parameter] : found) optimizer.set_weights_array(id, array(parameter));
+  optimizer.recall_grads();
+  for (const auto& [id, parameter] : found)
+    optimizer.lend_grad(id, detail::gradient_of(graph, parameter));
 }
 
-/// `bind` for a graph that may have dropped parameters: all others of the optimizer lose their
-/// gradients, and stand still. To step further graphs together with it, `bind` them afterwards.
-inline void bind_only(Optimizer& optimizer, ggml_cgraph* graph) {
-  bind(optimizer, graph);
-  std::set<std::string_view> present;
-  for (const ggml_tensor* parameter : detail::parameters_of(graph))
-    present.emplace(parameter->name);
-  for (std::int64_t i = 0; i < optimizer.param_count(); ++i) {
-    if (!present.contains(optimizer.name(ParamId(i)))) optimizer.set_grad(ParamId(i), {});
-  }
-}
-
-/// Registers all parameters of a graph that has its backward pass, and calls `keep_gradients` and
-/// `bind`. The partner takes what is no matrix, tables that are looked up or added, and what
-/// `to_partner` picks, as it should the output head. What has more axes is a stack if a product
-/// takes it, and else a convolution.
+/// Registers all parameters of a graph that has its backward pass, binds them, and calls
+/// `keep_gradients`. The partner takes what is no matrix, tables that are looked up or added, and
+/// what `to_partner` picks, as it should the output head. What has more axes is a stack if a
+/// product takes it, and else a convolution.
 inline void add(Optimizer& optimizer, RecipeGroups groups, ggml_cgraph* graph,
                 const std::function<bool(const ggml_tensor*)>& to_partner = {}) {
   const std::vector<ggml_tensor*> parameters = detail::parameters_of(graph);
@@ -236,25 +228,14 @@ inline void add(Optimizer& optimizer, RecipeGroups groups, ggml_cgraph* graph,
                 "the ggml graph has no parameter with a gradient; call ggml_set_param and "
                 "ggml_build_backward_expand first");
   }
-  for (const ggml_tensor* parameter : parameters) {
-    if (optimizer.find(parameter->name)) detail::refuse(parameter, "has been added already");
-  }
-  const auto add_all = [&](Optimizer& target, RecipeGroups its_groups) {
-    for (const ggml_tensor* parameter : parameters) {
-      detail::add_parameter(target, its_groups, parameter, detail::nodes_of(graph),
-                            to_partner && to_partner(parameter));
-    }
-    bind(target, graph);
-  };
-  // A parameter cannot be removed again, so whatever would be refused is found in a rehearsal.
-  {
-    Optimizer rehearsal;
-    const auto copy = [&](GroupId group) {
-      return rehearsal.add_group(optimizer.rule(group), optimizer.precision(group));
-    };
-    add_all(rehearsal, {copy(groups.matrix), copy(groups.partner)});
-  }
-  add_all(optimizer, groups);
+  detail::check_gradients_last(graph);
+  std::vector<NewParam> declared;
+  declared.reserve(parameters.size());
+  for (const ggml_tensor* parameter : parameters)
+    declared.push_back(
+        detail::declare(groups, graph, parameter, to_partner && to_partner(parameter)));
+  const std::vector<ParamId> ids = optimizer.add_all(declared);
+  for (std::size_t i = 0; i < ids.size(); ++i) optimizer.lend_grad(ids[i], declared[i].gradient);
   keep_gradients(graph);
 }
 

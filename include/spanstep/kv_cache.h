@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "spanstep/error.h"
@@ -27,7 +28,7 @@ struct KvOptions {
   /// The first tokens are never quantized: models park much of their attention there. Below
   /// `page_tokens`.
   std::int64_t sink_tokens = 1;
-  int threads = 0;  ///< 0 is OpenMP's default, or else one a core.
+  int threads = 0;  ///< 0 is one for each core that the process may use.
   Isa isa = Isa::automatic;
   Executor* executor = nullptr;  ///< Used in place of OpenMP and `threads`. Not owned.
   std::int64_t value_dim = 0;    ///< The width of the values, where it is not `head_dim`.
@@ -50,6 +51,28 @@ struct KvRange {
   std::int64_t end = 0;
 };
 
+/// One call of attention: out = softmax(scale * queries . keys) . values. Consecutive query heads
+/// share a KV head.
+struct KvRequest {
+  /// [query_heads, head_dim] for one token, or [query_heads, n, head_dim] for n.
+  ConstView queries = {};
+  double scale = 1;
+  View out = {};  ///< Like the queries, with `value_dim`. It may share memory with the inputs.
+  /// If given, the n tokens are new. They are observed and appended, with the shapes and limits of
+  /// those calls, and each query sees what it would have seen had they come one at a time.
+  ConstView keys = {};
+  ConstView values = {};
+  /// If given, no query sees a token outside the first, and token i's none outside `ranges[i]`.
+  std::optional<KvRange> range = {};
+  std::optional<std::span<const KvRange>> ranges = {};
+  /// The n are the cache's last tokens, and each sees those up to its own, within the window. If
+  /// not, they need not be in this cache, and see all of their ranges. New tokens are causal.
+  bool is_causal = true;
+  /// If given: f32, with a number for each query, by whose softmax the results of several ranges
+  /// merge. A query that sees nothing gets zeros and -infinity.
+  View log_sum_exp = {};
+};
+
 /// Views may have any type and strides. Not for use from two threads at once.
 class SPANSTEP_API KvCache {
  public:
@@ -63,18 +86,30 @@ class SPANSTEP_API KvCache {
   /// run on different threads, if their executor allows that.
   [[nodiscard]] KvCache fork() const;
 
-  /// One layer's attention for n new tokens: `observe`, `append` and `attend` in one call, with
-  /// their shapes and limits. Each query sees what it would have seen had the tokens come one at a
-  /// time. `out` may share memory with the inputs. After an error, the cache and `out` are as they
-  /// were.
-  void extend(const ConstView& queries, const ConstView& keys, const ConstView& values,
-              double scale, const View& out);
+  /// After an error, the cache and the outputs are as they were.
+  void attend(const KvRequest& request);
 
-  /// `extend` under a mask: the queries of new token i see only what lies within `ranges[i]`.
-  /// `log_sum_exp` is that of `attend_part`.
+  /// Short forms of that. These two are for new tokens.
+  void extend(const ConstView& queries, const ConstView& keys, const ConstView& values,
+              double scale, const View& out) {
+    attend({queries, scale, out, keys, values});
+  }
   void extend_within(const ConstView& queries, const ConstView& keys, const ConstView& values,
                      double scale, std::span<const KvRange> ranges, const View& out,
-                     const View& log_sum_exp);
+                     const View& log_sum_exp) {
+    attend({queries, scale, out, keys, values, {}, ranges, true, log_sum_exp});
+  }
+  /// These two are for the cache's last tokens.
+  void attend(const ConstView& queries, double scale, const View& out) {
+    attend({queries, scale, out});
+  }
+  void attend_part(const ConstView& queries, double scale, std::int64_t first_token,
+                   std::int64_t token_count, const View& out, const View& log_sum_exp);
+  /// This one is not causal.
+  void attend_within(const ConstView& queries, double scale, std::span<const KvRange> ranges,
+                     const View& out, const View& log_sum_exp) {
+    attend({queries, scale, out, {}, {}, {}, ranges, false, log_sum_exp});
+  }
 
   /// [kv_heads, tokens, head_dim] and [kv_heads, tokens, value_dim], finite and below 1e18 in size.
   /// It closes pages at once, so the queries of a long prompt would then see even their nearest
@@ -84,21 +119,6 @@ class SPANSTEP_API KvCache {
   /// Takes queries as `attend` does, below 1e15 in size. The keys of pages that close afterwards
   /// get their errors where such queries do not look. Call it before `append`.
   void observe(const ConstView& queries);
-
-  /// out = softmax(scale * queries . keys) . values. `queries` is [query_heads, head_dim] for the
-  /// last token, or [query_heads, n, head_dim] for the last n, each of which sees the tokens up to
-  /// its own. `out` is the same with `value_dim`. Consecutive query heads share a KV head.
-  void attend(const ConstView& queries, double scale, const View& out);
-
-  /// The same within a range of tokens. `log_sum_exp`, which may be none, is f32 with a number for
-  /// each query; parts merge by its softmax. A query that sees nothing gets zeros and -infinity.
-  void attend_part(const ConstView& queries, double scale, std::int64_t first_token,
-                   std::int64_t token_count, const View& out, const View& log_sum_exp);
-
-  /// The same for queries of tokens that need not be in this cache: those of token i see all of
-  /// `ranges[i]`, with no causal order or window.
-  void attend_within(const ConstView& queries, double scale, std::span<const KvRange> ranges,
-                     const View& out, const View& log_sum_exp);
 
   /// Decodes as many tokens as the views hold, from `first_token` on.
   void read(std::int64_t first_token, const View& keys, const View& values);
@@ -117,8 +137,8 @@ class SPANSTEP_API KvCache {
   void save(std::span<std::byte> memory) const;
   [[nodiscard]] std::size_t saved_bytes() const;
 
-  /// Replaces the tokens and statistics by those of a cache that had the same first six options,
-  /// `value_dim` and `open_dtype`.
+  /// Replaces the tokens and statistics by those of a saved cache. Its `kv_heads`, `head_dim`,
+  /// `value_dim`, bits, `page_tokens`, `sink_tokens` and `open_dtype` must be this one's.
   void load(const std::filesystem::path& path);
   void load(std::span<const std::byte> memory);
 

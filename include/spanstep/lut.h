@@ -34,9 +34,9 @@ struct LutOptions {
   std::int64_t refine_steps = 6;
   Preconditioner preconditioner = Preconditioner::none;
   double precondition_strength = 2;
-  Fit fit = Fit::quantile;
+  Fit fit = Fit::density;
   DType codebook_dtype = DType::f16;  ///< In packed pages: f16 or f32.
-  int threads = 0;                    ///< 0 is OpenMP's default, or else one a core.
+  int threads = 0;                    ///< 0 is one for each core that the process may use.
   Isa isa = Isa::automatic;
   Executor* executor = nullptr;  ///< Used in place of OpenMP and `threads`. Not owned.
 };

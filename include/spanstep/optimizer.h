@@ -25,7 +25,7 @@
 
 namespace spanstep {
 
-/// Ids count from 0 in the order of registration.
+/// Ids count from 0 in the order of registration. That of a removed parameter is never used again.
 enum class GroupId : std::int64_t {};
 enum class ParamId : std::int64_t {};
 
@@ -35,7 +35,7 @@ struct OptimizerOptions {
   bool check_finite = true;
   /// Scales all gradients so that their joint norm is at most this. It shares the guard's read.
   std::optional<double> max_grad_norm = {};
-  int threads = 0;  ///< 0 is OpenMP's default, or else one a core.
+  int threads = 0;  ///< 0 is one for each core that the process may use.
   Isa isa = Isa::automatic;
   Executor* executor = nullptr;  ///< Used in place of OpenMP and `threads`. Not owned.
   std::uint64_t seed = 0;        ///< Of stochastic rounding.
@@ -54,7 +54,7 @@ struct StepReport {
   /// Of the scaled gradients, before clipping. Empty if neither guard nor clipping is on.
   std::optional<double> grad_norm = {};
   std::optional<ParamId> bad_param = {};  ///< The first parameter that the guard refused.
-  std::string_view bad_param_name = {};   ///< Lives as long as the optimizer.
+  std::string_view bad_param_name = {};   ///< Lives as long as that parameter.
   std::int64_t stepped = 0;  ///< How many parameters moved: those that have a gradient.
 };
 
@@ -74,11 +74,13 @@ struct SaveOptions {
 
 struct LoadOptions {
   /// Loads the parameters that match and reports the others, instead of refusing the checkpoint.
-  /// With `weights`, one whose state alone does not match gets its weights, and a new state.
+  /// One whose state alone does not match gets its weights, if those load, and a new state.
   bool partial = false;
   /// Keeps this optimizer's options and its groups', instead of restoring the saved ones.
   bool keep_options = false;
-  bool weights = false;  ///< Also writes the stored weights to those that are bound.
+  /// Whether stored weights are written to those that are bound: by default if the file has any.
+  /// With `true`, a file that has none is refused.
+  std::optional<bool> weights = {};
 };
 
 struct LoadReport {
@@ -99,6 +101,7 @@ struct LoadReport {
   std::vector<Omission> left_out = {};  ///< Also names those whose state was reset.
   std::vector<Change> changed = {};
   Metadata metadata = {};
+  bool weights = false;  ///< Whether weights were loaded too.
 };
 
 /// A gradient to bind: a view, a span or vector, or `{}` for none. Steps only read it;
@@ -124,28 +127,30 @@ struct RecipeGroups {
   GroupId partner = {};
 };
 
-/// Under a recipe, matrices and stacks take the matrix rule unless marked `partner`, as embeddings
-/// and the output head should be. Flat views always take the partner.
+/// Of a rule and its partner, matrices and stacks take the rule unless marked `partner`, as
+/// embeddings and the output head should be. What is flat, or has one row or one column, always
+/// takes the partner.
 enum class Role { by_shape, partner };
+
+/// A parameter to register. Every `add` is a short form of this.
+struct NewParam {
+  GroupId group = {};
+  std::string_view name = {};  ///< Unique, in UTF-8.
+  /// The rule sees the matrices that `axes` describe; an array of rank 0 or 1 is flat. Checkpoints
+  /// keep its shape. If its data is null, bind some before a step moves it.
+  Array weights = {};
+  Axes axes = {};
+  Array gradient = {};
+  /// State in the host's memory, for the matrices that the rule sees, which is taken as it is. Zero
+  /// it for a new run, or follow with `set_step_count` to continue one.
+  const State* state = nullptr;
+  /// The group that takes it if it is no matrix. By default, the one that `group` was added with.
+  std::optional<GroupId> partner = {};
+};
 
 namespace internal {
 class Registry;
 enum class NoOptions {};
-
-/// What a caller knows of a parameter. A side that it leaves out is no obstacle.
-struct Candidate {
-  Role role = Role::by_shape;
-  int rank = 2;
-  int least_rank = 2;  ///< Below this, a host's tensor has lost an axis of its matrix.
-  std::optional<std::int64_t> rows = {};
-  std::optional<std::int64_t> columns = {};
-};
-
-/// The one choice between a matrix rule and its partner, for the library and its adapters.
-constexpr bool takes_matrix_rule(const Candidate& param) {
-  return param.role == Role::by_shape && param.rank >= param.least_rank && param.rows != 1 &&
-         param.columns != 1;
-}
 }  // namespace internal
 
 /// Not for use from two threads at once; separate optimizers are independent. Memory behind the
@@ -167,24 +172,30 @@ class SPANSTEP_API Optimizer {
   ~Optimizer();
 
   GroupId add_group(const Rule& rule, const Precision& precision = {});
+  /// Two groups: a matrix rule, such as `Muon`, and the partner that takes all else.
+  RecipeGroups add_groups(const Rule& rule, const Rule& partner, const Precision& precision = {});
+  /// The same with the two rules of a recipe.
   RecipeGroups add_recipe(const Recipe& recipe, const Precision& precision = {});
 
-  /// Registers weights under a unique UTF-8 name and reserves their state, which becomes resident
-  /// when it is first used.
+  /// Registers all of the parameters or none, and reserves their state, which becomes resident when
+  /// it is first used.
+  std::vector<ParamId> add_all(std::span<const NewParam> params);
+  /// These four register one.
   ParamId add(GroupId group, std::string_view name, const View& weights,
               const Gradient& gradient = {});
   ParamId add(RecipeGroups groups, std::string_view name, const View& weights,
               const Gradient& gradient = {}, Role role = Role::by_shape);
-  /// The same with state in the host's memory, which is taken as it is: zero it for a new run, or
-  /// follow with `set_step_count` to continue one.
   ParamId add(GroupId group, std::string_view name, const View& weights, const Gradient& gradient,
               const State& state);
-
-  /// Registers an array, which the rule sees as the matrices that `axes` describe; one of rank 0 or
-  /// 1 is flat. Checkpoints keep its shape. If its data is null, bind some before a step moves it.
-  /// A recipe's matrix group passes on to its partner what is flat or has one row or one column.
   ParamId add_array(GroupId group, std::string_view name, const Array& weights,
                     const Axes& axes = {});
+
+  /// Frees the parameter's state and its name, and lets go of the caller's memory. Not for a
+  /// sharded optimizer.
+  void remove(ParamId param);
+  /// Gives it the state and the step count of a new run; state in the host's memory is zeroed.
+  /// What is bound stays bound.
+  void reset(ParamId param);
 
   /// Binds a gradient until it is set again. With none, the parameter, its state and its step
   /// count stand still.
@@ -192,7 +203,8 @@ class SPANSTEP_API Optimizer {
   /// Rebinds the weights to other memory of the same shape and type.
   void set_weights(ParamId param, const View& weights);
   /// Makes steps write the parameter's change (decay included) to `output` and leave its weights
-  /// alone; `{}` ends that. `output` may be the gradient's own view.
+  /// alone; `{}` ends that. `output` may be the gradient's own view. For bf16 and f16 weights, the
+  /// change leads to the values that a step in place would give, so a small one is not lost.
   void set_output(ParamId param, const View& output);
   /// The same three for arrays, which have the shape of the one that was registered. One in another
   /// order in memory is copied in each step. `{}` unbinds.
@@ -203,6 +215,11 @@ class SPANSTEP_API Optimizer {
   /// each entry of `rows`. Those that repeat are added up, and the others stand still. Each step
   /// reads both anew.
   void set_grad_rows(ParamId param, std::span<const std::int64_t> rows, const Gradient& values);
+  /// For a host that recycles its gradients' memory, as a graph that is rebuilt does. The first is
+  /// `set_grad_array`. The second unbinds all gradients that were lent, unless it has done so since
+  /// the last step: so several graphs can each call it, and then lend theirs.
+  void lend_grad(ParamId param, const Array& gradient);
+  void recall_grads();
   /// For objects that change their buffers: each call that uses the parameter first asks `locate`
   /// where it is, and rebinds it. An empty function ends that. spanstep/eigen.h has this for Eigen.
   void follow(ParamId param, std::function<Location()> locate);
@@ -257,8 +274,8 @@ class SPANSTEP_API Optimizer {
   void zero_grad();
 
   /// Writes the weights to evaluate: their average under `average_decay`, or a schedule-free
-  /// rule's. `out` may be the weights' own view. A schedule-free rule's next step then turns them
-  /// back; under `average_decay`, training would go on from the average.
+  /// rule's. `out` may be the weights' own view. If the weights hold a schedule-free rule's last
+  /// average, the next step first turns them back; under `average_decay`, it goes on from them.
   void average(ParamId param, const View& out) const;
   void average_array(ParamId param, const Array& out) const;
 
@@ -286,6 +303,7 @@ class SPANSTEP_API Optimizer {
   [[nodiscard]] Isa isa() const;  ///< The instruction set in use.
   [[nodiscard]] std::int64_t group_count() const;
   [[nodiscard]] std::int64_t param_count() const;
+  [[nodiscard]] std::vector<ParamId> params() const;  ///< In rising order.
   [[nodiscard]] Rule rule(GroupId group) const;
   [[nodiscard]] Precision precision(GroupId group) const;
   [[nodiscard]] std::optional<ParamId> find(std::string_view name) const;
@@ -293,7 +311,7 @@ class SPANSTEP_API Optimizer {
   [[nodiscard]] GroupId group(ParamId param) const;
   [[nodiscard]] std::int64_t step_count(ParamId param) const;
   /// An array's is in the shape of its matrices. Not of a sharded optimizer, where no rank has it
-  /// whole. A tensor's view lasts until new options drop that tensor.
+  /// whole. A tensor's view lasts until new options drop that tensor, or the parameter is removed.
   [[nodiscard]] const State& state(ParamId param) const;
   /// Who steps what; empty unless sharded. The next collective call fixes it for the parameters
   /// that are registered by then.

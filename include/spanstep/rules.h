@@ -32,8 +32,11 @@ enum class Arithmetic {
   /// Rounds wherever the PyTorch original does. It is there to reproduce that program, and is
   /// neither faster nor more accurate.
   bf16,
-  /// For Muon alone: its products in 16-bit integers. Faster on x86, and within 1% of `f32`.
+  /// For Muon's direct method: its two large products in 16-bit integers. The iteration, and a
+  /// matrix with a side below 96, compute in float32 all the same.
   i16,
+  /// For Muon: `i16` where the instruction set and the shape make that faster, and else `f32`.
+  automatic,
 };
 
 /// Adam with decoupled weight decay (Loshchilov and Hutter). For any shape.
@@ -63,24 +66,28 @@ enum class MuonScale {
 using NsStep = std::array<double, 3>;
 
 /// `polar_express` (Amsel et al.) gets nearer to orthogonal in the same steps. `cubic5` (arXiv
-/// 2606.00371) has cheaper steps, and lifts the smallest singular values less.
-enum class NsPreset { jordan, polar_express, cubic5 };
+/// 2606.00371) has cheaper steps, and lifts the smallest singular values less. `automatic` is
+/// `jordan` under the iteration.
+enum class NsPreset { jordan, polar_express, cubic5, automatic };
 
 /// What X is divided by before the first step.
 enum class NsNormalization {
   frobenius,  ///< |X|
   schatten4,  ///< sqrt(|X X^T|): nearer to the largest singular value, which saves about a step.
+  automatic,  ///< `frobenius` under the iteration.
 };
 
 /// A preset, or a list whose last step repeats.
 // Not a std::variant: in libstdc++ 12, a copy of that one is undefined if memory runs out.
 struct NsCoefficients {
-  NsCoefficients(NsPreset named = NsPreset::jordan) : preset(named) {}
+  NsCoefficients(NsPreset named = NsPreset::automatic) : preset(named) {}
   NsCoefficients(std::vector<NsStep> steps) : list(std::move(steps)) {}
 
-  friend bool operator==(const NsCoefficients&, const NsCoefficients&) = default;
+  friend bool operator==(const NsCoefficients& a, const NsCoefficients& b) {
+    return a.list == b.list && (a.list || a.preset == b.preset);
+  }
 
-  NsPreset preset = NsPreset::jordan;
+  NsPreset preset = NsPreset::automatic;
   std::optional<std::vector<NsStep>> list = {};  ///< If given, it is used in place of the preset.
 };
 
@@ -88,9 +95,11 @@ struct NsCoefficients {
 enum class MuonMethod {
   newton_schulz,  ///< The iteration that Muon's authors use.
   /// One rational function, by Cholesky inverses: it trains as well, with a third of the
-  /// arithmetic. `ns_steps`, `coefficients` and `normalization` must keep their defaults, and bf16
-  /// is refused.
+  /// arithmetic.
   direct,
+  /// `direct`, unless an option of the iteration is given: `ns_steps`, `coefficients`,
+  /// `normalization` or bf16.
+  automatic,
 };
 
 /// Nesterov momentum, orthogonalized (Jordan et al.). For hidden matrices. Half of AdamW's state,
@@ -99,21 +108,21 @@ struct Muon {
   double lr = 0.01;
   double momentum = 0.95;
   double weight_decay = 0.1;
-  std::int64_t ns_steps = 5;
+  std::optional<std::int64_t> ns_steps = {};  ///< Of the iteration, which takes 5 if it is empty.
   /// Cuts the rows into this many equal matrices, such as attention heads or fused Q, K and V.
   std::int64_t head_splits = 1;
-  Arithmetic arithmetic = Arithmetic::f32;
+  Arithmetic arithmetic = Arithmetic::automatic;
   bool nesterov = true;
   MuonScale scale = MuonScale::original;
-  NsCoefficients coefficients = NsPreset::jordan;
+  NsCoefficients coefficients = NsPreset::automatic;
   /// NorMuon: evens out the rows by a running mean of their squares, at one more float a row.
   std::optional<double> row_norm_beta = {};
   /// Decays only the weights that the update also moves toward zero.
   bool cautious_decay = false;
-  NsNormalization normalization = NsNormalization::frobenius;
+  NsNormalization normalization = NsNormalization::automatic;
   bool maximize = false;
   std::optional<double> average_decay = {};
-  MuonMethod method = MuonMethod::newton_schulz;
+  MuonMethod method = MuonMethod::automatic;
   /// For `direct`: 1 or 2. One saves an inverse, and lifts the smallest singular values less.
   std::int64_t poles = 2;
 };

@@ -16,7 +16,7 @@ struct UpdateOptions {
   double grad_scale = 1;  ///< Multiplies the gradient as it is read.
   /// Reads the gradient first, and changes nothing if it would poison the state.
   bool check_finite = true;
-  int threads = 0;  ///< 0 is OpenMP's default, or else one a core.
+  int threads = 0;  ///< 0 is one for each core that the process may use.
   Isa isa = Isa::automatic;
   Executor* executor = nullptr;  ///< Used in place of OpenMP and `threads`.
   Precision precision = {};      ///< The one that the state was made with.

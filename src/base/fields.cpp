@@ -34,8 +34,9 @@ struct Checker {
          range_text(range, std::is_floating_point_v<Number>));
   }
   void operator()(bool* /*flag*/) const {}
-  void operator()(std::optional<double>* number) const {
-    if (*number) (*this)(&**number);
+  template <class Value>
+  void operator()(std::optional<Value>* maybe) const {
+    if (*maybe) (*this)(&**maybe);
   }
   template <std::size_t kCount>
   void operator()(std::array<double, kCount>* numbers) const {

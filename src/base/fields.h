@@ -54,8 +54,9 @@ struct PresetOrList {
 
 struct Field {
   std::string_view name;
-  std::variant<bool*, int*, std::int64_t*, std::uint64_t*, double*, std::optional<double>*,
-               std::array<double, 2>*, Choice, PresetOrList>
+  std::variant<bool*, int*, std::int64_t*, std::uint64_t*, double*, std::optional<bool>*,
+               std::optional<std::int64_t>*, std::optional<double>*, std::array<double, 2>*, Choice,
+               PresetOrList>
       target;
   Range range = {};
 };

@@ -34,11 +34,12 @@ struct Reader {
   std::string_view owner;
   std::string_view name;
   const Json& value;
+  std::string_view or_else = {};
 
   /// The contents of an optional or a pointer, which must have some.
   template <class Maybe>
   [[nodiscard]] auto expect(const Maybe& maybe, std::string_view kind) const {
-    if (!maybe) fail(owner, ": ", name, " is ", value.shown(), ", but must be ", kind);
+    if (!maybe) fail(owner, ": ", name, " is ", value.shown(), ", but must be ", kind, or_else);
     return *maybe;
   }
 
@@ -56,9 +57,11 @@ struct Reader {
   }
   void operator()(bool* target) const { *target = expect(value.as<bool>(), "true or false"); }
   void operator()(double* target) const { *target = expect(value.number(), "a number"); }
-  void operator()(std::optional<double>* target) const {
+  template <class Value>
+  void operator()(std::optional<Value>* target) const {
     target->reset();
-    if (value.as<std::nullptr_t>() == nullptr) *target = expect(value.number(), "a number or null");
+    if (value.as<std::nullptr_t>() == nullptr)
+      Reader{owner, name, value, " or null"}(&target->emplace());
   }
   void operator()(std::array<double, 2>* target) const {
     *target = expect(numbers_in<2>(value), "an array of two numbers");
@@ -83,7 +86,8 @@ struct Writer {
     return {*value};
   }
   Json operator()(const int* value) const { return {std::int64_t{*value}}; }
-  Json operator()(const std::optional<double>* value) const {
+  template <class Value>
+  Json operator()(const std::optional<Value>* value) const {
     return *value ? Json{**value} : Json();
   }
   Json operator()(const Choice& choice) const { return {std::string(choice.names[choice.get()])}; }

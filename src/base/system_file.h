@@ -22,6 +22,12 @@ inline std::string utf8(const std::filesystem::path& path) {
   fail_as(ErrorCode::io, "cannot ", action, ' ', utf8(path), ": ", cause);
 }
 
+[[noreturn]] inline void fail_io(std::string_view action, const std::filesystem::path& path,
+                                 std::error_code cause) {
+  throw Error(ErrorCode::io, text("cannot ", action, ' ', utf8(path), ": ", cause.message()),
+              cause);
+}
+
 /// An open file, or -1.
 struct Descriptor {
   explicit Descriptor(std::intptr_t opened) : number(opened) {}

@@ -20,14 +20,14 @@ static_assert(sizeof(off_t) == 8, "build with _FILE_OFFSET_BITS=64");
 
 int number_of(const Descriptor& file) { return static_cast<int>(file.number); }
 
-std::string system_cause() { return std::generic_category().message(errno); }
+std::error_code system_cause() { return {errno, std::generic_category()}; }
 
 /// Where a save goes: through symbolic links, even to a file that is not there yet. Renaming asks
 /// for no right to the file that it replaces, so that is checked here.
 fs::path destination(const fs::path& path) {
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
-  if (error && status.type() != fs::file_type::not_found) fail_io("write", path, error.message());
+  if (error && status.type() != fs::file_type::not_found) fail_io("write", path, error);
   if (!path.has_filename() || (fs::exists(status) && !fs::is_regular_file(status))) {
     fail_io("write", path, "it is not a regular file");
   }
@@ -65,7 +65,8 @@ void move_all(std::size_t bytes, std::string_view action, const fs::path& name, 
   for (std::size_t done = 0; done < bytes;) {
     const ssize_t moved = transfer(done);
     if (moved < 0 && errno == EINTR) continue;
-    if (moved <= 0) fail_io(action, name, moved == 0 ? "it ended early" : system_cause());
+    if (moved == 0) fail_io(action, name, "it ended early");
+    if (moved < 0) fail_io(action, name, system_cause());
     done += moved;
   }
 }

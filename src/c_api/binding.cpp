@@ -9,7 +9,7 @@ using namespace spanstep::internal::c_api;
 
 namespace {
 
-Array array_of(const spanstep_array* array, std::string_view name) {
+Array array_from(const spanstep_array* array, std::string_view name) {
   const spanstep_array& given = required(array, name);
   if (given.rank < 0 || given.rank > kMaxRank)
     fail(name, ": rank is ", given.rank, ", but must be 0 to ", kMaxRank);
@@ -20,7 +20,7 @@ Array array_of(const spanstep_array* array, std::string_view name) {
 }
 
 Array optional_array(const spanstep_array* array, std::string_view name) {
-  return array == nullptr ? Array() : array_of(array, name);
+  return array == nullptr ? Array() : array_from(array, name);
 }
 
 Axes parse_axes(const char* json) {
@@ -51,7 +51,7 @@ spanstep_status spanstep_optimizer_add_array(spanstep_optimizer* optimizer, int6
                                              const char* name, const spanstep_array* weights,
                                              const char* axes, int64_t* param) {
   return with(optimizer, [&](Optimizer& o) {
-    give(o.add_array(GroupId(group), &required(name, "name"), array_of(weights, "weights"),
+    give(o.add_array(GroupId(group), &required(name, "name"), array_from(weights, "weights"),
                      parse_axes(axes)),
          param);
   });
@@ -115,6 +115,6 @@ spanstep_status spanstep_optimizer_average(spanstep_optimizer* optimizer, int64_
 spanstep_status spanstep_optimizer_average_array(spanstep_optimizer* optimizer, int64_t param,
                                                  const spanstep_array* out) {
   return with(optimizer, [&](const Optimizer& o) {
-    o.average_array(ParamId(param), arguments(o, [&] { return array_of(out, "out"); }));
+    o.average_array(ParamId(param), arguments(o, [&] { return array_from(out, "out"); }));
   });
 }

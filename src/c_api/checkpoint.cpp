@@ -1,6 +1,7 @@
 #include "base/json_options.h"
 #include "c_api/optimizer.h"
 #include "engine/options.h"
+#include "engine/rule_json.h"
 
 using namespace spanstep;
 using namespace spanstep::internal;
@@ -100,25 +101,7 @@ spanstep_status spanstep_optimizer_load_memory(spanstep_optimizer* optimizer, co
 
 spanstep_status spanstep_optimizer_load_report(spanstep_optimizer* optimizer, const char** report) {
   return with(optimizer, [&](const Optimizer& /*unused*/) {
-    Json::Array left_out;
-    for (const auto& [name, reason] : optimizer->load_report.left_out) {
-      left_out.push_back({Json::Object{{"name", {name}}, {"reason", {reason}}}});
-    }
-    Json::Array changed;
-    for (const auto& [group, option, before, after] : optimizer->load_report.changed) {
-      changed.push_back(
-          {Json::Object{{"group", group ? Json{static_cast<int64_t>(*group)} : Json()},
-                        {"option", {option}},
-                        {"before", parse_json(before, option, ErrorCode::corrupt)},
-                        {"after", parse_json(after, option, ErrorCode::corrupt)}}});
-    }
-    Json::Object metadata;
-    for (const auto& [key, value] : optimizer->load_report.metadata) metadata[key] = {value};
-    optimizer->text = Json{Json::Object{{"loaded", {optimizer->load_report.loaded}},
-                                        {"left_out", {left_out}},
-                                        {"changed", {changed}},
-                                        {"metadata", {metadata}}}}
-                          .dump();
+    optimizer->text = report_json(optimizer->load_report).dump();
     required(report, "report") = optimizer->text.c_str();
   });
 }

@@ -18,6 +18,14 @@ spanstep_status with_cache(Handle* handle, Body body) {
   return guarded([&] { body(required(handle, "kv").cache); });
 }
 
+/// One for each token of the queries. The two structs have the same members.
+std::span<const KvRange> ranges_for(const View& queries, const spanstep_kv_range* ranges) {
+  static_assert(sizeof(KvRange) == sizeof(spanstep_kv_range));
+  const auto count = static_cast<std::size_t>(queries.rank == 3 ? queries.shape[1] : 1);
+  return {count == 0 ? nullptr : reinterpret_cast<const KvRange*>(&required(ranges, "ranges")),
+          count};
+}
+
 }  // namespace
 
 spanstep_status spanstep_kv_create(const char* options, spanstep_kv** out) {
@@ -83,6 +91,34 @@ spanstep_status spanstep_kv_attend_part(spanstep_kv* kv, const spanstep_view* qu
     c.attend_part(view_of(queries, "queries"), scale, first_token, token_count, view_of(out, "out"),
                   optional_view(log_sum_exp, "log_sum_exp"));
   });
+}
+
+spanstep_status spanstep_kv_extend_within(spanstep_kv* kv, const spanstep_view* queries,
+                                          const spanstep_view* keys, const spanstep_view* values,
+                                          double scale, const spanstep_kv_range* ranges,
+                                          const spanstep_view* out,
+                                          const spanstep_view* log_sum_exp) {
+  return with_cache(kv, [&](KvCache& c) {
+    const View given = view_of(queries, "queries");
+    c.extend_within(given, view_of(keys, "keys"), view_of(values, "values"), scale,
+                    ranges_for(given, ranges), view_of(out, "out"),
+                    optional_view(log_sum_exp, "log_sum_exp"));
+  });
+}
+
+spanstep_status spanstep_kv_attend_within(spanstep_kv* kv, const spanstep_view* queries,
+                                          double scale, const spanstep_kv_range* ranges,
+                                          const spanstep_view* out,
+                                          const spanstep_view* log_sum_exp) {
+  return with_cache(kv, [&](KvCache& c) {
+    const View given = view_of(queries, "queries");
+    c.attend_within(given, scale, ranges_for(given, ranges), view_of(out, "out"),
+                    optional_view(log_sum_exp, "log_sum_exp"));
+  });
+}
+
+spanstep_status spanstep_kv_erase(spanstep_kv* kv, spanstep_kv_range range) {
+  return with_cache(kv, [&](KvCache& c) { c.erase({range.first, range.end}); });
 }
 
 spanstep_status spanstep_kv_read(spanstep_kv* kv, int64_t first_token, const spanstep_view* keys,

@@ -21,7 +21,7 @@ struct spanstep_page {
 namespace {
 
 template <class T>
-std::span<T> array_of(T* data, std::int64_t count, std::string_view name) {
+std::span<T> span_of(T* data, std::int64_t count, std::string_view name) {
   if (count > 0) required(data, name);
   return {data, static_cast<std::size_t>(count)};
 }
@@ -40,8 +40,8 @@ void decode_range(Lut& lut, const uint8_t* codes, const float* codebooks,
   View pages = out;
   if (page_tokens && out.rank > 1) pages.shape[out.rank - 2] = *page_tokens;
   const LutLayout layout = lut.layout(pages);
-  lut.dequantize_range(array_of(codes, layout.code_count(), "codes"),
-                       array_of(codebooks, layout.level_count(), "codebooks"), layout.tokens, first,
+  lut.dequantize_range(span_of(codes, layout.code_count(), "codes"),
+                       span_of(codebooks, layout.level_count(), "codebooks"), layout.tokens, first,
                        out);
 }
 
@@ -79,8 +79,8 @@ spanstep_status spanstep_lut_sizes(const spanstep_lut* lut, const spanstep_view*
 spanstep_status spanstep_lut_quantize(spanstep_lut* lut, const spanstep_view* values,
                                       uint8_t* codes, float* codebooks) {
   return with_values(lut, values, [&](const View& view, const LutLayout& layout) {
-    lut->lut.quantize(view, array_of(codes, layout.code_count(), "codes"),
-                      array_of(codebooks, layout.level_count(), "codebooks"));
+    lut->lut.quantize(view, span_of(codes, layout.code_count(), "codes"),
+                      span_of(codebooks, layout.level_count(), "codebooks"));
   });
 }
 
@@ -107,22 +107,22 @@ spanstep_status spanstep_lut_decode_group(spanstep_lut* lut, const uint8_t* code
     const View view = view_of(out, "out");
     check("lut", {{"codebook_count", &codebook_count, between(0, kMaxElements)}});
     const std::int64_t levels = codebook_count << required(lut, "lut").lut.options().bits;
-    lut->lut.decode_group(array_of(codes, view.size(), "codes"),
-                          array_of(codebooks, levels, "codebooks"), view);
+    lut->lut.decode_group(span_of(codes, view.size(), "codes"),
+                          span_of(codebooks, levels, "codebooks"), view);
   });
 }
 
 spanstep_status spanstep_lut_fit(spanstep_lut* lut, const spanstep_view* values, float* codebooks) {
   return with_values(lut, values, [&](const View& view, const LutLayout& layout) {
-    lut->lut.fit(view, array_of(codebooks, layout.level_count(), "codebooks"));
+    lut->lut.fit(view, span_of(codebooks, layout.level_count(), "codebooks"));
   });
 }
 
 spanstep_status spanstep_lut_encode(spanstep_lut* lut, const spanstep_view* values,
                                     const float* codebooks, uint8_t* codes) {
   return with_values(lut, values, [&](const View& view, const LutLayout& layout) {
-    lut->lut.encode(view, array_of(codebooks, layout.level_count(), "codebooks"),
-                    array_of(codes, layout.code_count(), "codes"));
+    lut->lut.encode(view, span_of(codebooks, layout.level_count(), "codebooks"),
+                    span_of(codes, layout.code_count(), "codes"));
   });
 }
 
@@ -130,9 +130,8 @@ spanstep_status spanstep_lut_measure(spanstep_lut* lut, const spanstep_view* val
                                      const uint8_t* codes, const float* codebooks,
                                      spanstep_lut_report* report) {
   return with_values(lut, values, [&](const View& view, const LutLayout& layout) {
-    const LutReport found =
-        lut->lut.measure(view, array_of(codes, layout.code_count(), "codes"),
-                         array_of(codebooks, layout.level_count(), "codebooks"));
+    const LutReport found = lut->lut.measure(view, span_of(codes, layout.code_count(), "codes"),
+                                             span_of(codebooks, layout.level_count(), "codebooks"));
     required(report, "report") = {found.mean_squared_error, found.largest_error,
                                   found.bits_per_value};
   });

@@ -70,6 +70,21 @@ spanstep_status spanstep_optimizer_add_group(spanstep_optimizer* optimizer, cons
   });
 }
 
+spanstep_status spanstep_optimizer_add_groups(spanstep_optimizer* optimizer, const char* rule,
+                                              const char* partner, int64_t* matrix_group,
+                                              int64_t* partner_group) {
+  return with(optimizer, [&](Optimizer& o) {
+    Precision precision;
+    const Rule first = parse_rule({"rule", rule}, precision);
+    Precision partners = precision;
+    const Rule second = parse_rule({"partner", partner}, partners);
+    if (partners != precision) fail("partner: its state_dtype and half_weights must be the rule's");
+    const RecipeGroups groups = o.add_groups(first, second, precision);
+    give(groups.matrix, matrix_group);
+    give(groups.partner, partner_group);
+  });
+}
+
 spanstep_status spanstep_optimizer_add_recipe(spanstep_optimizer* optimizer, const char* recipe,
                                               int64_t* matrix_group, int64_t* partner_group) {
   return with(optimizer, [&](Optimizer& o) {
@@ -123,6 +138,14 @@ spanstep_status spanstep_optimizer_add_param_with_state(spanstep_optimizer* opti
     const State needed(o.rule(id), view, o.precision(id));
     give(o.add(id, name_from(name), view, {}, with_views(needed, state)), param);
   });
+}
+
+spanstep_status spanstep_optimizer_remove(spanstep_optimizer* optimizer, int64_t param) {
+  return with(optimizer, [&](Optimizer& o) { o.remove(ParamId(param)); });
+}
+
+spanstep_status spanstep_optimizer_reset(spanstep_optimizer* optimizer, int64_t param) {
+  return with(optimizer, [&](Optimizer& o) { o.reset(ParamId(param)); });
 }
 
 spanstep_status spanstep_optimizer_find_param(const spanstep_optimizer* optimizer, const char* name,

@@ -86,7 +86,12 @@ Contents::Contents(const Source& source, std::span<std::byte> buffer,
   }
   if (!is_native()) return;
   read_options();
+  const Json contents = header.metadata.contains(kContentsKey) ? parse(kContentsKey) : Json();
+  const Json* const orders = contents.find("axes");
   for (auto& [name, param] : params) {
+    const Json* order = orders == nullptr ? nullptr : orders->find(name);
+    if (order != nullptr && order->as<std::string>() != nullptr)
+      param.order = *order->as<std::string>();
     const Json* index = members.find(name);
     param.group = index == nullptr ? groups.size() : index->integer().value_or(-1);
     if (param.group >= groups.size()) fail_corrupt(source_, Json{name}.shown(), " has no group");

@@ -14,7 +14,7 @@ void Loader::Reading::next(std::span<std::byte> part) {
   }
 }
 
-void Loader::read(std::size_t param, const StateSpec& spec, const StoredTensor& stored,
+void Loader::read(const Parameter& param, const StateSpec& spec, const StoredTensor& stored,
                   StateStream::Zeros zeros) const {
   Reading reading = {*this, stored};
   stream_.move(
@@ -22,7 +22,7 @@ void Loader::read(std::size_t param, const StateSpec& spec, const StoredTensor& 
       [&](std::int64_t, std::span<std::byte> part) { reading.next(part); }, zeros);
 }
 
-void Loader::read_true_weights(std::size_t param, const StateSpec& spec,
+void Loader::read_true_weights(const Parameter& param, const StateSpec& spec,
                                const StoredTensor& weights, const StoredTensor* master) const {
   Reading of_weights = {*this, weights};
   Reading of_master = {*this, master != nullptr ? *master : weights};
@@ -47,13 +47,12 @@ void Loader::read_true_weights(std::size_t param, const StateSpec& spec,
 }
 
 void Loader::fill(const LoadPlan::Match& match) const {
-  Parameter& param = catalog_.params[match.param];
+  Parameter& param = *match.param;
   const StoredParam& stored = *match.stored;
   const StoredTensor* master = stored.find(StateLayout::kMasterName);
   const StoredTensor* noted = match.has_state ? stored.find(kAverageInWeights) : nullptr;
-  const StoredTensor* weights = with_weights_ && stored.weights ? &*stored.weights : nullptr;
-  const bool converts =
-      weights != nullptr && state_type(*weights->entry) != param.binding.weights.dtype;
+  const StoredTensor* weights = plan_.report.weights && stored.weights ? &*stored.weights : nullptr;
+  const bool converts = weights != nullptr && state_type(*weights->entry) != param.weights().dtype;
   // Weights that hold an average are not the rounding of their master.
   const bool has_own_master = master != nullptr && stored.find(kAverageInWeights) != nullptr;
   const bool derives_master = converts && !has_own_master;
@@ -73,32 +72,28 @@ void Loader::fill(const LoadPlan::Match& match) const {
   const bool had_master = param.state.holds(StateLayout::kMasterName);
   const bool is_scattered = was_blank && (match.is_blank || stored.is_mostly_zeros());
   param.state.restore(loaded);
-  catalog_.execution->param_changed(match.param);
   if (!match.is_blank)
     param.state.expect(is_scattered ? ZeroPages::Use::scattered : ZeroPages::Use::dense);
 
   if (converts) {
-    read_true_weights(match.param, kWeights, *weights, derives_master ? master : nullptr);
+    read_true_weights(param, kWeights, *weights, derives_master ? master : nullptr);
   } else if (weights != nullptr) {
-    read(match.param, kWeights, *weights, StateStream::Zeros::written);
+    read(param, kWeights, *weights, StateStream::Zeros::written);
   }
-  for_each_tensor(
-      catalog_, match.param, [&](std::size_t k, const StateSpec& spec, const View& view) {
-        const bool is_master = k == StateLayout::kMaster;
-        const bool is_zero = is_master ? !had_master : was_blank;
-        if (is_master && derives_master)
-          return read_true_weights(match.param, spec, *weights, master);
-        if (const StoredTensor* tensor =
-                is_master || !match.is_blank ? stored.find(spec) : nullptr) {
-          return read(
-              match.param, spec, *tensor,
-              is_zero && is_scattered ? StateStream::Zeros::skipped : StateStream::Zeros::written);
-        }
-        if (is_zero) return;
-        stream_.move_folded(
-            match.param, spec, view.dtype, Direction::to_view,
-            [](std::int64_t, std::span<std::byte> part) { std::ranges::fill(part, std::byte{0}); });
-      });
+  for_each_tensor(catalog_, param, [&](std::size_t k, const StateSpec& spec, const View& view) {
+    const bool is_master = k == StateLayout::kMaster;
+    const bool is_zero = is_master ? !had_master : was_blank;
+    if (is_master && derives_master) return read_true_weights(param, spec, *weights, master);
+    if (const StoredTensor* tensor = is_master || !match.is_blank ? stored.find(spec) : nullptr) {
+      return read(
+          param, spec, *tensor,
+          is_zero && is_scattered ? StateStream::Zeros::skipped : StateStream::Zeros::written);
+    }
+    if (is_zero) return;
+    stream_.move_folded(
+        param, spec, view.dtype, Direction::to_view,
+        [](std::int64_t, std::span<std::byte> part) { std::ranges::fill(part, std::byte{0}); });
+  });
 }
 
 }  // namespace spanstep::internal::checkpoint

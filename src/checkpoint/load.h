@@ -12,13 +12,12 @@ class Loader {
       : catalog_(catalog),
         source_(source),
         stream_(catalog),
-        with_weights_(options.weights),
         contents_(source, stream_.buffer(),
                   [&](std::string_view name) {
-                    // Unless weights are wanted, the name of one parameter's state may be that of
+                    // Unless weights are demanded, the name of one parameter's state may be that of
                     // another.
-                    return catalog.find(name) &&
-                           (options.weights || !is_state_of_another(catalog, name));
+                    return catalog.find(name) != nullptr &&
+                           (options.weights == true || !is_state_of_another(catalog, name));
                   }),
         plan_(match(catalog, contents_, options, source.name())) {}
 
@@ -41,24 +40,23 @@ class Loader {
 
   static bool is_state_of_another(const Catalog& catalog, std::string_view name) {
     const std::size_t dot = name.rfind('.');
-    const std::optional<std::size_t> owner =
-        dot == std::string_view::npos ? std::nullopt : catalog.find(name.substr(0, dot));
-    return owner &&
+    const Parameter* owner =
+        dot == std::string_view::npos ? nullptr : catalog.find(name.substr(0, dot));
+    return owner != nullptr &&
            (name.substr(dot + 1) == kStep ||
-            find_tensor(catalog.params[*owner].state.tensors(), name.substr(dot + 1)) != nullptr);
+            find_tensor(owner->state.tensors(), name.substr(dot + 1)) != nullptr);
   }
 
-  void read(std::size_t param, const StateSpec& spec, const StoredTensor& stored,
+  void read(const Parameter& param, const StateSpec& spec, const StoredTensor& stored,
             StateStream::Zeros zeros) const;
   /// Into the weights or the master copy, from stored weights of another type and their master.
-  void read_true_weights(std::size_t param, const StateSpec& spec, const StoredTensor& weights,
+  void read_true_weights(const Parameter& param, const StateSpec& spec, const StoredTensor& weights,
                          const StoredTensor* master) const;
 
   Catalog& catalog_;
   const Source& source_;
   StateStream stream_;
   Buffer room_{stream_.buffer().size(), {"a checkpoint's buffer"}, Buffer::Fill::none};
-  bool with_weights_;
   Contents contents_;
   LoadPlan plan_;
 };

@@ -7,19 +7,11 @@
 namespace spanstep::internal::checkpoint {
 namespace {
 
-/// Other writers keep a convolution's four axes: neighboring ones may have been merged here.
-bool fits_folded(const std::vector<std::int64_t>& stored, const View& view, bool may_merge) {
-  if (!may_merge) return std::ranges::equal(stored, std::span(view.shape).first(view.rank));
-  std::size_t next = 0;
-  for (int axis = 0; axis < view.rank; ++axis) {
-    std::int64_t side = 1;
-    while (side != view.shape[axis]) {
-      if (next == stored.size() || __builtin_mul_overflow(side, stored[next++], &side))
-        return false;
-    }
-  }
-  return std::all_of(stored.begin() + static_cast<std::ptrdiff_t>(next), stored.end(),
-                     [](std::int64_t side) { return side == 1; });
+/// Whether the shapes are equal but for sides of 1, which do not change the order of the elements.
+bool same_but_for_ones(std::vector<std::int64_t> a, std::vector<std::int64_t> b) {
+  std::erase(a, 1);
+  std::erase(b, 1);
+  return a == b;
 }
 
 /// With no state but zeros and a master copy.
@@ -36,6 +28,8 @@ bool is_bookkeeping(std::string_view label) {
   return label == kStep || label == StateLayout::kMasterName || label == kAverageInWeights;
 }
 
+constexpr const char* kAdvice = "; register it by add_array, in the file's own shape and axes";
+
 class Matcher {
  public:
   Matcher(const Catalog& catalog, const Contents& contents, const LoadOptions& options,
@@ -44,6 +38,10 @@ class Matcher {
 
   LoadPlan run() {
     plan_.options = catalog_.options;
+    plan_.report.weights =
+        options_.weights.value_or(std::ranges::any_of(contents_.params, [&](const auto& named) {
+          return named.second.weights && catalog_.find(named.first) != nullptr;
+        }));
     match_params();
     for (const auto& [key, value] : contents_.header.metadata) {
       if (!key.starts_with(kKeyPrefix)) plan_.report.metadata[key] = value;
@@ -53,6 +51,8 @@ class Matcher {
       match_groups();
       match_options();
     }
+    for (const auto& [param, group] : plan_.moves)
+      plan_.rules.emplace(group, catalog_.groups[group].rule);
     return std::move(plan_);
   }
 
@@ -70,23 +70,42 @@ class Matcher {
   /// Why a stored tensor cannot be this one; empty if it can.
   [[nodiscard]] std::string objection(const Parameter& param, const State& state,
                                       const StateSpec& spec, const StoredTensor& stored) const {
-    const View& view = spec.name.empty() ? param.binding.weights : state[spec.name];
+    const View& view = spec.name.empty() ? param.weights() : state[spec.name];
     const safetensors::Entry& entry = *stored.entry;
     const std::string_view label = spec.name.empty() ? "weights" : spec.name;
     if (!state_type(entry))
       return text("has ", label, " as ", Json{entry.dtype}.shown(), ", not F64, F32, BF16 or F16");
-    const std::vector<std::int64_t> shape = stored_axes(param, spec, state).shape();
-    const bool may_be_folded = param.folding.is_in_order() || spec.axes == StateSpec::Axes::fixed;
-    const bool may_merge =
-        !contents_.is_native() && (!param.folding.is_declared() || view.size() == 1);
-    if (entry.shape != shape && !(may_be_folded && fits_folded(entry.shape, view, may_merge))) {
+    const std::vector<std::int64_t> shape =
+        stored_axes(param.places.folding(), spec, state).shape();
+    // What was saved from a view has the shape that the rule sees.
+    const bool is_as_seen = param.places.folding().is_in_order() &&
+                            std::ranges::equal(entry.shape, std::span(view.shape).first(view.rank));
+    const bool fits =
+        contents_.is_native() ? entry.shape == shape : same_but_for_ones(entry.shape, shape);
+    if (!fits && !is_as_seen) {
       return text("has ", label, " in the shape ", shape_text(entry.shape), ", but needs ",
-                  shape_text(shape));
+                  shape_text(shape), param.is_view && !contents_.is_native() ? kAdvice : "");
     }
     if (!stored.is_finite || (spec.is_square && stored.has_negative)) return out_of_range(label);
     if (contents_.overflows(stored, view.dtype))
       return text("has a value in ", label, " that is too large for ", name_of(view.dtype));
     return {};
+  }
+
+  /// Why the file's axes may be other than the parameter's, although their sides are the same.
+  [[nodiscard]] std::string axes_objection(const Parameter& param,
+                                           const StoredParam& stored) const {
+    const char* const order = order_of(param);
+    if (order == nullptr) return {};
+    if (!contents_.is_native() && param.is_view && is_column_major(param.weights())) {
+      return text("is a transposed view with equal sides, so the file may hold it either way round",
+                  kAdvice);
+    }
+    if (stored.order.empty() || stored.order == order) return {};
+    return text("was saved from ",
+                param.is_view ? "an array, whose axes are not a view's"
+                              : "a view, whose axes are not this array's",
+                "; register it as it was");
   }
 
   static std::string out_of_range(std::string_view label) {
@@ -119,25 +138,25 @@ class Matcher {
   /// The options that a parameter was saved with, on its group's rule, which is of the same kind.
   [[nodiscard]] Rule saved_rule(const Parameter& param, std::size_t stored_group) const {
     Precision ignored;
-    return read_rule(catalog_.group_of(param).rule,
+    return read_rule(catalog_.groups[plan_.group_of(param)].rule,
                      {"group", rule_json(contents_.groups[stored_group], {})}, ignored);
   }
 
   /// Why the stored state cannot be loaded. It has to be whole under the options that it was saved
   /// with; other options may add tensors to it, which then start, or drop some.
   [[nodiscard]] std::string state_objection(const Parameter& param, const StoredParam& stored) {
-    const Group& group = catalog_.group_of(param);
+    const Group& group = catalog_.groups[plan_.group_of(param)];
     if (!stored.group) return state_objection(param, stored, group.rule, param.state.tensors());
     if (!same_kind(contents_.groups[*stored.group], group.rule)) {
       return text("was saved under ", name_of(contents_.groups[*stored.group]),
                   ", but its rule is ", name_of(group.rule));
     }
-    const std::pair key(param.group, *stored.group);
+    const std::pair key(plan_.group_of(param), *stored.group);
     if (!saved_rules_.contains(key)) saved_rules_.emplace(key, saved_rule(param, key.second));
     const Rule& rule = saved_rules_.at(key);
     State saved;
     try {
-      saved = State(rule, param.binding.weights, group.precision);
+      saved = State(rule, param.weights(), group.precision);
     } catch (const Error& error) {
       return text("was saved with options that do not suit it: ", error.what());
     }
@@ -146,7 +165,7 @@ class Matcher {
 
   [[nodiscard]] std::string state_objection(const Parameter& param, const StoredParam& stored,
                                             const Rule& rule, const State& saved) const {
-    const StateLayout layout(rule, param.binding.weights, catalog_.group_of(param).precision);
+    const StateLayout layout(rule, param.weights(), catalog_.group_of(param).precision);
     std::size_t count = 0;  // Of the stored tensors that the options ask for.
     for (const auto& [label, tensor] : stored.tensors) {
       if (is_bookkeeping(label)) continue;
@@ -187,30 +206,47 @@ class Matcher {
   }
 
   [[nodiscard]] std::optional<std::int64_t> assumed_steps(const Parameter& param) const {
-    const Rule& rule = catalog_.groups[param.group].rule;
+    const Rule& rule = catalog_.groups[plan_.group_of(param)].rule;
     return definition_of(rule).needs(rule).assumed_steps;
   }
 
-  [[nodiscard]] bool has_no_state(std::size_t id) const {
-    return std::ranges::all_of(
-        catalog_.params[id].state.tensors().tensors(),
-        [](const StateTensor& tensor) { return StateLayout::is_reserved(tensor.name); });
+  [[nodiscard]] static bool has_no_state(const Parameter& param) {
+    return std::ranges::all_of(param.state.tensors().tensors(), [](const StateTensor& tensor) {
+      return StateLayout::is_reserved(tensor.name);
+    });
   }
 
-  void match_param(std::size_t id, const StoredParam& stored, bool file_has_state) {
-    const Parameter& param = catalog_.params[id];
-    if (!options_.weights && !file_has_state)
+  /// Whether its shape sent it to a partner, and it was saved under the matrix rule instead.
+  [[nodiscard]] bool goes_back(const Parameter& param, const StoredParam& stored) const {
+    if (!param.passed_on_by || !stored.group) return false;
+    const Group& matrix = catalog_.groups[*param.passed_on_by];
+    const Group& partner = catalog_.group_of(param);
+    const Rule& saved = contents_.groups[*stored.group];
+    return matrix.precision == partner.precision && same_kind(saved, matrix.rule) &&
+           (!same_kind(saved, partner.rule) || stored.group == param.passed_on_by);
+  }
+
+  void match_param(Parameter& param, const StoredParam& stored, bool file_has_state) {
+    const bool with_weights = plan_.report.weights;
+    if (!with_weights && !file_has_state)
       return leave_out(param.name,
-                       "has only weights in the checkpoint; the option weights loads those");
+                       "has only weights in the checkpoint, and the option weights is off");
+    if (const std::string reason = axes_objection(param, stored); !reason.empty())
+      return leave_out(param.name, reason);
+    if (goes_back(param, stored)) plan_.moves[&param] = *param.passed_on_by;
     const std::string of_state = state_objection(param, stored);
-    const std::string of_weights = options_.weights ? weights_objection(param, stored) : "";
+    const std::string of_weights = with_weights ? weights_objection(param, stored) : "";
+    if (!of_state.empty() || !of_weights.empty()) plan_.moves.erase(&param);
     if (!of_weights.empty()) return leave_out(param.name, of_weights);
-    if (!of_state.empty() && !(options_.weights && options_.partial))
+    if (!of_state.empty() && !(with_weights && options_.partial))
       return leave_out(param.name, of_state);
-    if (options_.weights) param.check_bound();
+    if (with_weights && param.weights().data == nullptr && param.weights().size() > 0) {
+      fail(Subject{"weights", param.name}, ": none are bound, but ", source_,
+           " has them; give them memory, or turn the option weights off");
+    }
     if (!of_state.empty()) {
       leave_out(param.name, of_state + "; its weights were loaded, and its state starts anew");
-      return plan_.matches.push_back({id, &stored, 0, true, false});
+      return plan_.matches.push_back({&param, &stored, 0, true, false});
     }
     if (stored.tensors.empty() && param.state.steps() > 0) {
       plan_.report.left_out.push_back(
@@ -219,25 +255,25 @@ class Matcher {
     }
     const std::int64_t steps =
         stored.tensors.empty() ? 0 : stored.step.value_or(assumed_steps(param).value_or(0));
-    plan_.matches.push_back({id, &stored, steps, is_blank(stored)});
+    plan_.matches.push_back({&param, &stored, steps, is_blank(stored)});
     ++plan_.report.loaded;
   }
 
   void match_params() {
     const bool file_has_state = std::ranges::any_of(contents_.params, [&](const auto& named) {
-      return !named.second.tensors.empty() && catalog_.find(named.first);
+      return !named.second.tensors.empty() && catalog_.find(named.first) != nullptr;
     });
-    for (std::size_t id = 0; id < catalog_.params.size(); ++id) {
-      const std::string& name = catalog_.params[id].name;
+    for (const auto& param : catalog_.params) {
+      const std::string& name = param->name;
       if (const auto entry = contents_.params.find(name); entry != contents_.params.end()) {
-        match_param(id, entry->second, file_has_state);
-      } else if (contents_.is_native() || !has_no_state(id) || options_.weights) {
+        match_param(*param, entry->second, file_has_state);
+      } else if (contents_.is_native() || !has_no_state(*param) || plan_.report.weights) {
         // Other writers list no parameter that has no state.
         leave_out(name, "is registered, but missing from the checkpoint");
       }
     }
     for (const auto& [name, stored] : contents_.params) {
-      if (catalog_.find(name)) continue;
+      if (catalog_.find(name) != nullptr) continue;
       // In another writer's file the name is a guess: the tensor may be weights or a buffer.
       const std::string_view label = stored.tensors.empty() ? "" : stored.tensors.begin()->first;
       leave_out(name, "is in the checkpoint, but not registered" +
@@ -252,26 +288,30 @@ class Matcher {
     std::map<std::size_t, const LoadPlan::Match*> first_members;
     for (const LoadPlan::Match& match : plan_.matches) {
       if (!match.has_state) continue;
-      const Parameter& param = catalog_.params[match.param];
+      const Parameter& param = *match.param;
+      const std::size_t group = plan_.group_of(param);
       const auto saved = [&](const LoadPlan::Match& member) {
         return rule_json(contents_.groups[*member.stored->group], {});
       };
-      const auto [entry, is_first] = first_members.emplace(param.group, &match);
+      const auto [entry, is_first] = first_members.emplace(group, &match);
       const LoadPlan::Match& first = *entry->second;
       if (is_first) {
-        Rule rule = saved_rules_.at({param.group, *match.stored->group});
+        Rule rule = saved_rules_.at({group, *match.stored->group});
         try {
-          catalog_.check_rule(param.group, rule);
+          catalog_.check_kind(group, rule);
+          for (const auto& [id, member] : catalog_.groups[group].members) {
+            if (plan_.group_of(*member) == group) catalog_.check_rule(*member, rule);
+          }
         } catch (const Error& error) {
           fail_mismatch("the options of \"", param.name,
                         "\" do not suit its group (keep_options leaves them out): ", error.what());
         }
-        report_changes(GroupId(param.group), rule_json(catalog_.groups[param.group].rule, {}),
+        report_changes(GroupId(group), rule_json(catalog_.groups[group].rule, {}),
                        rule_json(rule, {}));
-        plan_.rules.emplace(param.group, std::move(rule));
+        plan_.rules.emplace(group, std::move(rule));
       } else if (first.stored->group != match.stored->group &&
                  saved(first).dump() != saved(match).dump()) {
-        fail_mismatch('"', catalog_.params[first.param].name, "\" and \"", param.name,
+        fail_mismatch('"', first.param->name, "\" and \"", param.name,
                       "\" share a group, but were saved with different options; keep_options "
                       "leaves those out");
       }

@@ -7,28 +7,28 @@
 namespace spanstep::internal::checkpoint {
 
 Saver::Saver(const Catalog& catalog, const SaveOptions& options) : stream_(catalog) {
-  for (std::size_t id = 0; id < catalog.params.size(); ++id) {
-    const Parameter& param = catalog.params[id];
+  for (const auto& each : catalog.params) {
+    const Parameter& param = *each;
     const auto add_tensor = [&](const std::string& name, const StateSpec& spec, DType dtype) {
       add(name,
           {std::string(kStoredTypes[static_cast<int>(dtype)]),
-           stored_axes(param, spec, param.state.tensors()).shape()},
-          {id, spec, dtype});
+           stored_axes(param.places.folding(), spec, param.state.tensors()).shape()},
+          {&param, spec, dtype});
     };
-    for_each_tensor(catalog, id, [&](std::size_t, const StateSpec& spec, const View& view) {
+    for_each_tensor(catalog, param, [&](std::size_t, const StateSpec& spec, const View& view) {
       if (param.state.holds(spec.name))
         add_tensor(param.name + '.' + std::string(spec.name), spec, view.dtype);
     });
     add(param.name + '.' + std::string(kStep), {"I64", {}},
         {.numbers = {static_cast<std::uint64_t>(param.state.steps())}});
     if (const auto& noted = param.state.noted_average();
-        noted && (!options.weights || param.state.has_average_in(param.binding.weights))) {
+        noted && (!options.weights || param.state.has_average_in(param.weights()))) {
       add(param.name + '.' + std::string(kAverageInWeights), {"I64", {std::ssize(*noted)}},
           {.numbers = {noted->begin(), noted->end()}});
     }
     if (!options.weights) continue;
-    param.check_bound();
-    add_tensor(param.name, kWeights, param.binding.weights.dtype);
+    param.places.check_bound();
+    add_tensor(param.name, kWeights, param.weights().dtype);
   }
   add_metadata(catalog, options);
   data_bytes_ = arrange(header_);
@@ -49,8 +49,11 @@ void Saver::add_metadata(const Catalog& catalog, const SaveOptions& options) {
   for (const Group& group : catalog.groups)
     groups.push_back(rule_json(group.rule, group.precision));
   Json::Object params;
-  for (const Parameter& param : catalog.params)
-    params[param.name] = {static_cast<std::int64_t>(param.group)};
+  Json::Object orders;
+  for (const auto& param : catalog.params) {
+    params[param->name] = {static_cast<std::int64_t>(param->group)};
+    if (const char* order = order_of(*param)) orders[param->name] = {std::string(order)};
+  }
   Json::Array keys;
   for (const auto& [key, value] : options.metadata) {
     check_text(key, "save: a key of the metadata");
@@ -68,7 +71,8 @@ void Saver::add_metadata(const Catalog& catalog, const SaveOptions& options) {
        {kParamsKey, Json{std::move(params)}.dump()},
        {kOptionsKey, to_json(stored_fields(bindable(catalog.options))).dump()},
        {kContentsKey,
-        Json{Json::Object{{"weights", {options.weights}}, {"metadata", {keys}}}}.dump()},
+        Json{Json::Object{{"weights", {options.weights}}, {"metadata", {keys}}, {"axes", {orders}}}}
+            .dump()},
        {kChecksumKey, "00000000"}});
 }
 
@@ -84,7 +88,7 @@ void Saver::write(Sink* sink) {
     if (!content.numbers.empty()) {
       put(0, std::as_bytes(std::span(content.numbers)));
     } else {
-      stream_.move(content.param, content.spec, content.dtype, Direction::from_view, put);
+      stream_.move(*content.param, content.spec, content.dtype, Direction::from_view, put);
     }
   }
   if (sink == nullptr) return;

@@ -18,7 +18,7 @@ class Saver {
  private:
   /// A tensor, or else whole numbers.
   struct Content {
-    std::size_t param = 0;
+    const Parameter* param = nullptr;
     StateSpec spec = {};
     DType dtype = DType::f32;
     std::vector<std::uint64_t> numbers = {};

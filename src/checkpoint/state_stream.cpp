@@ -2,32 +2,37 @@
 
 namespace spanstep::internal::checkpoint {
 
-Folding stored_axes(const Parameter& param, const StateSpec& spec, const State& state) {
-  if (spec.name.empty()) return param.folding;
-  if (param.folding.is_declared()) {
-    switch (spec.axes) {
-      case StateSpec::Axes::weights:
-        return param.folding;
-      case StateSpec::Axes::slots:
-        return param.folding.repeated(spec.count);
-      case StateSpec::Axes::rows:
-        return param.folding.collapsed(2);
-      case StateSpec::Axes::columns:
-        return param.folding.collapsed(1);
-      case StateSpec::Axes::flat_rows:
-      case StateSpec::Axes::fixed:
-        break;
-    }
+Folding stored_axes(const Folding& declared, const StateSpec& spec, const State& state) {
+  switch (spec.axes) {
+    case StateSpec::Axes::weights:
+      return declared;
+    case StateSpec::Axes::slots:
+      return declared.repeated(spec.count);
+    case StateSpec::Axes::rows:
+      return declared.collapsed(2);
+    case StateSpec::Axes::columns:
+      return declared.collapsed(1);
+    case StateSpec::Axes::flat_rows:
+    case StateSpec::Axes::fixed:
+      break;
   }
-  return Folding(state[spec.name]);
+  return Folding(state[spec.name].size());
 }
 
-std::optional<StateStream::Part> StateStream::part_of(std::size_t param, const StateSpec& spec,
-                                                      std::size_t number) const {
-  if (spec.name.empty()) {
-    return number == 0 ? std::optional(Part{catalog_.params[param].binding.weights}) : std::nullopt;
-  }
-  const std::span<const StatePart> parts = catalog_.params[param].state.parts();
+const char* order_of(const Parameter& param) {
+  const View& seen = param.weights();
+  const Folding& declared = param.places.folding();
+  const auto [count, rows, columns] = extent_of(seen);
+  const bool has_equal_sides =
+      (rows > 1 && (rows == columns || rows == count)) || (count > 1 && count == columns);
+  if (!has_equal_sides || std::ssize(declared.axes()) != seen.rank) return nullptr;
+  return param.is_view ? "rule" : declared.is_in_order() ? nullptr : "host";
+}
+
+std::optional<StateStream::Part> StateStream::part_of(const Parameter& param, const StateSpec& spec,
+                                                      std::size_t number) {
+  if (spec.name.empty()) return number == 0 ? std::optional(Part{param.weights()}) : std::nullopt;
+  const std::span<const StatePart> parts = param.state.parts();
   if (number >= parts.size()) return {};
   const StatePart& part = parts[number];
   return Part{part.tensors[spec.name], part.shard.first, part.shard.rank, part.is_here};

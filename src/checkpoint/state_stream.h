@@ -11,8 +11,12 @@ namespace spanstep::internal::checkpoint {
 /// Stands for the weights themselves, where a tensor of the state could.
 inline constexpr StateSpec kWeights = {};
 
-/// The axes in which a tensor is stored: those that the host declared, where it has them.
-Folding stored_axes(const Parameter& param, const StateSpec& spec, const State& state);
+/// The axes in which a tensor is stored: those that the host declared.
+Folding stored_axes(const Folding& declared, const StateSpec& spec, const State& state);
+
+/// For a parameter whose shape alone does not tell the two apart: "rule" if it is stored along the
+/// axes that the rule sees, as a view is, and "host" if along others. Else null.
+const char* order_of(const Parameter& param);
 
 /// On a sharded optimizer all ranks make the same calls, and each part passes through all of them.
 class StateStream {
@@ -29,10 +33,9 @@ class StateStream {
   /// Calls `visit(offset, bytes)` for each part of a parameter's tensor in turn: after it is copied
   /// from the tensor, or before it is copied to it. The elements are in the order of `stored_axes`.
   template <class Visit>
-  void move(std::size_t param, const StateSpec& spec, DType stored, Direction direction,
+  void move(const Parameter& param, const StateSpec& spec, DType stored, Direction direction,
             Visit visit, Zeros zeros = Zeros::written) const {
-    const Folding axes =
-        stored_axes(catalog_.params[param], spec, catalog_.params[param].state.tensors());
+    const Folding axes = stored_axes(param.places.folding(), spec, param.state.tensors());
     if (axes.is_in_order()) return move_folded(param, spec, stored, direction, visit, zeros);
     std::int64_t count = 1;
     for (const Folding::Axis& axis : axes.axes()) count *= axis.side;
@@ -53,7 +56,7 @@ class StateStream {
 
   /// The same in the order of the folded matrices.
   template <class Visit>
-  void move_folded(std::size_t param, const StateSpec& spec, DType stored, Direction direction,
+  void move_folded(const Parameter& param, const StateSpec& spec, DType stored, Direction direction,
                    Visit visit, Zeros zeros = Zeros::written) const {
     const kernels::MemoryKernels& memory = kernels::memory_kernels(catalog_.isa);
     std::int64_t offset = 0;
@@ -94,8 +97,8 @@ class StateStream {
     bool is_here = true;
   };
 
-  [[nodiscard]] std::optional<Part> part_of(std::size_t param, const StateSpec& spec,
-                                            std::size_t number) const;
+  [[nodiscard]] static std::optional<Part> part_of(const Parameter& param, const StateSpec& spec,
+                                                   std::size_t number);
   /// Between the buffer and those of the stored elements [begin, end) that the part has.
   void copy_permuted(const Part& part, const Folding& folding, std::int64_t begin, std::int64_t end,
                      DType stored, Direction direction) const;

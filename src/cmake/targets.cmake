@@ -58,6 +58,7 @@ endfunction()
 # C++20, for hosts that use only the C interface.
 function(spanstep_public_library target name c_name)
   spanstep_internal_target(${target})
+  target_compile_options(${target} PRIVATE $<$<CONFIG:>:-O2>) # A host that names no build type.
   set(includes $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_include_directories(${target} PUBLIC ${includes})
   target_compile_features(${target} INTERFACE cxx_std_20)

@@ -6,14 +6,16 @@ namespace spanstep::internal {
 
 BoundParam::BoundParam(const Rule& options, const Precision& precision, const Binding& binding,
                        const State& tensors, const Shard* shard) {
-  if (binding.gradient.rank == 0) return;
-  rule = &options;
-  definition = &definition_of(options);
   const Extents extent = extent_of(binding.weights);
+  definition = &definition_of(options);
   sides = sides_of(binding.weights, shard);
-  if (volume(extent) == 0) return;
+  if (volume(extent) > 0) scratch = definition->scratch(options, sides);
+  moves = binding.gradient.rank > 0;
+  if (moves) rule = &options;
+  if (!moves || volume(extent) == 0) return;
 
   // The walk follows the per-weight state, if there is any.
+  is_sparse = binding.is_sparse;
   writes_change = binding.output.rank > 0;
   by_columns = is_column_major(binding.weights);
   moment_type = arithmetic_type(options, binding.weights.dtype) == DType::f64
@@ -38,7 +40,7 @@ BoundParam::BoundParam(const Rule& options, const Precision& precision, const Bi
           state_count = static_cast<int>(k) + 1;
         } else if (k == StateLayout::kAverage) {
           average = grid;
-        } else if (!writes_change) {
+        } else {
           master = grid;
         }
       });
@@ -50,12 +52,12 @@ BoundParam::BoundParam(const Rule& options, const Precision& precision, const Bi
   index = grid_of({nullptr, DType::f32, 3, extent, {whole[1] * whole[2], whole[2], 1}}, by_columns);
   if (shard != nullptr) first_index = row_major_index(whole, shard->first);
   rounds_randomly =
-      moment_type == DType::bf16 || (size_of(target.dtype) == 2 && master.data == nullptr);
+      moment_type == DType::bf16 ||
+      (master.data == nullptr && (size_of(weights.dtype) == 2 || size_of(target.dtype) == 2));
   sweep = Sweep(binding.gradient);
 
   const RuleNeeds needs = definition->needs(options);
   needs_norm = needs.gradient_norm;
-  scratch = definition->scratch(options, sides);
   tasks = definition->divide(*this);
   if (needs.whole == RuleNeeds::Whole::parameter) tasks.linked = tasks.boxes.count();
 }

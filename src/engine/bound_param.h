@@ -5,7 +5,7 @@
 
 #include "engine/state_check.h"
 #include "engine/state_layout.h"
-#include "spanstep/shard.h"
+#include "spanstep/optimizer.h"
 
 namespace spanstep::internal {
 
@@ -19,12 +19,6 @@ struct BoundParam {
              const State& tensors, const Shard* shard = nullptr);
 
   [[nodiscard]] bool is_idle() const { return rule == nullptr; }
-
-  /// Takes over what outlasts a binding.
-  void continue_from(const BoundParam& other) {
-    id = other.id;
-    identity = other.identity;
-  }
 
   /// Adds to `starting` the rule's tensors that the step under way has to start.
   void find_starts() {
@@ -45,7 +39,8 @@ struct BoundParam {
 
   const Rule* rule = nullptr;
   const RuleDefinition* definition = nullptr;
-  std::size_t id = 0;          ///< Its place in the registry.
+  ParamId id = {};
+  std::size_t slot = 0;        ///< As in `Parameter`.
   std::int64_t step = 0;       ///< The number of the last step taken, or of the one under way.
   std::uint64_t identity = 0;  ///< Tells parameters apart in stochastic rounding.
 
@@ -53,17 +48,21 @@ struct BoundParam {
   RuleScratch scratch;
   Sides sides;
   bool by_columns = false;
+  bool is_sparse = false;
   bool writes_change = false;
   bool needs_norm = false;
   bool rounds_randomly = false;
   DType moment_type = DType::f32;
   Tensors from_weights;             ///< Those of the rule that start as the weights.
-  const double* witness = nullptr;  ///< Theirs, as in `StateSpec`.
+  const double* witness = nullptr;  ///< The number that `StateSpec::witness` names for those.
 
   // Set anew in each step.
-  bool is_shared = false;       ///< Its tasks run one after another, each on all threads.
-  double squared_norm = 0;      ///< Of the unscaled gradient, if that was measured.
-  void* carry = nullptr;        ///< `RuleScratch::carry`, and before that the guard's partial sums.
+  bool moves = false;       ///< It has a gradient, on this rank or on another.
+  bool is_shared = false;   ///< Its tasks run one after another, each on all threads.
+  double squared_norm = 0;  ///< Of the unscaled gradient, if that was measured.
+  /// Its own scratch. The guard keeps its partial sums here, and then the rule
+  /// `RuleScratch::carry`.
+  void* carry = nullptr;
   Tensors starting;             ///< These take the true weights, just before the step moves them.
   bool undoes_average = false;  ///< The weights hold the rule's average, and are turned back then.
 

@@ -1,73 +1,115 @@
 #include "engine/catalog.h"
 
 #include "engine/rule_json.h"
-#include "engine/sparse_rows.h"
 
 namespace spanstep::internal {
-namespace {
 
-template <class Id>
-std::size_t index_within(Id id, std::size_t count, std::string_view kind) {
-  if (static_cast<std::uint64_t>(id) >= count) {
-    fail(kind, " id is ", static_cast<std::int64_t>(id), ", but this optimizer has ", count, ' ',
-         kind, 's');
-  }
-  return static_cast<std::size_t>(id);
+void Execution::admit(Parameter& param, const State* host_state) {
+  host_state != nullptr ? param.state.borrow(*host_state) : param.state.reserve(param.name);
 }
 
-/// Such as "; buffer_capacity was 10".
-std::string differences(const Rule& before, const Rule& after) {
-  std::string result;
-  for (const auto& change : changes({}, rule_json(before, {}), rule_json(after, {})))
-    result += text("; ", change.option, " was ", change.before);
-  return result;
-}
-
-}  // namespace
-
-void Parameter::check_bound() const {
-  if (binding.weights.data == nullptr && binding.weights.size() > 0)
-    fail(Subject{"weights", name}, ": none are bound; call set_weights_array first");
+Array Parameter::as_array(const ConstView& view, bool is_writable, std::string_view role) const {
+  const Array array = array_of(view, is_writable, {role, name});
+  return is_view ? array : places.folding().unflattened(array);
 }
 
 std::size_t Catalog::index_of(GroupId group) const {
-  return index_within(group, groups.size(), "group");
+  const auto index = static_cast<std::int64_t>(group);
+  if (index < 0 || index >= std::ssize(groups))
+    fail("group id is ", index, ", but this optimizer has ", groups.size(), " groups");
+  return static_cast<std::size_t>(index);
 }
 
-std::size_t Catalog::index_of(ParamId param) const {
-  return index_within(param, params.size(), "parameter");
+Parameter& Catalog::param(ParamId id) const {
+  if (const auto entry = by_id_.find(id); entry != by_id_.end()) return *entry->second;
+  const auto number = static_cast<std::int64_t>(id);
+  if (number >= 0 && number < next_id) fail("parameter id ", number, " has been removed");
+  fail("parameter id is ", number, ", but this optimizer has ", params.size(), " parameters");
 }
 
-std::optional<std::size_t> Catalog::find(std::string_view name) const {
-  const auto entry = ids.find(name);
-  return entry == ids.end() ? std::nullopt : std::optional(entry->second);
+Parameter* Catalog::find(std::string_view name) const {
+  const auto entry = by_name_.find(name);
+  return entry == by_name_.end() ? nullptr : entry->second;
 }
 
-bool Catalog::check_rule(std::size_t group, const Rule& rule) const {
-  const Group& target = groups[group];
-  if (!same_kind(rule, target.rule)) {
-    fail("group ", group, " is ", name_of(target.rule), " and cannot become ", name_of(rule));
+Parameter& Catalog::insert(std::unique_ptr<Parameter> param) {
+  Parameter& own = *param;
+  own.id = ParamId(next_id);
+  own.slot = params.size();
+  if (own.slot == is_changed_.size()) is_changed_.push_back(false);
+  make_room(changed_, is_changed_.size());
+  params.push_back(std::move(param));
+  try {
+    by_id_.emplace(own.id, &own);
+    by_name_.emplace(own.name, &own);
+    groups[own.group].members.emplace(own.id, &own);
+  } catch (...) {
+    erase(own);
+    throw;
   }
+  ++next_id;
+  note_change(own.slot);
+  return own;
+}
+
+void Catalog::erase(Parameter& param) noexcept {
+  by_id_.erase(param.id);
+  by_name_.erase(param.name);
+  groups[param.group].members.erase(param.id);
+  damaged_count -= int{param.is_damaged};
+  const std::size_t slot = params.back()->slot = param.slot;
+  std::swap(params[slot], params.back());
+  params.pop_back();
+  note_change(slot);
+}
+
+void Catalog::bind(Parameter& param, Places::Use use, const Array& array) {
+  if (param.places.bind(use, array, param.state.tensors())) note_change(param.slot);
+}
+
+void Catalog::bind(Parameter& param, Places::Use use, const ConstView& view, bool is_writable) {
+  const char* const role = Places::kRoles.at(std::size_t(use));
+  if (use == Places::Use::weights) check_shape(view, {role, param.name}, Float64::taken);
+  bind(param, use, param.as_array(view, is_writable, role));
+}
+
+void Catalog::note_change(std::size_t slot) noexcept {
+  if (!is_changed_[slot]) changed_.push_back(slot);
+  is_changed_[slot] = true;
+}
+
+void Catalog::take_changes(const std::function<void(Parameter&)>& learn) {
+  for (; !changed_.empty(); changed_.pop_back()) {
+    if (changed_.back() < params.size()) learn(*params[changed_.back()]);
+    is_changed_[changed_.back()] = false;
+  }
+}
+
+bool Catalog::check_rule(const Parameter& param, const Rule& rule) const {
+  const Group& group = group_of(param);
+  check_fit(rule, param.weights(), param.name);
+  if (param.places.binding().is_sparse) SparseRows::check_rule(rule, param.name);
+  execution->check_rule(param, rule);
+  const State& now = param.state.tensors();
+  const State next(rule, param.weights(), group.precision);
+  for (const auto& [label, view] : next.tensors()) {
+    const View* kept = find_tensor(now, label);
+    if (kept == nullptr || (kept->dtype == view.dtype && same_shape(*kept, view))) continue;
+    std::string before;
+    for (const auto& change : changes({}, rule_json(group.rule, {}), rule_json(rule, {})))
+      before += text("; ", change.option, " was ", change.before);
+    fail(name_of(rule), ": the new options would change the ", Subject{"state", param.name},
+         " from ", tensors_text(now), " to ", tensors_text(next),
+         "; a tensor's shape and type are fixed once a group has parameters", before);
+  }
+  return !same_tensors(now, next);
+}
+
+void Catalog::check_kind(std::size_t group, const Rule& rule) const {
+  const Rule& now = groups[group].rule;
+  if (!same_kind(rule, now))
+    fail("group ", group, " is ", name_of(now), " and cannot become ", name_of(rule));
   validate(rule);
-  bool reshapes = false;
-  for (const std::size_t id : target.members) {
-    const Parameter& param = params[id];
-    check_fit(rule, param.binding.weights, param.name);
-    if (param.binding.is_sparse) SparseRows::check_rule(rule, param.name);
-    execution->check_rule(id, rule);
-    const State& now = param.state.tensors();
-    const State next(rule, param.binding.weights, target.precision);
-    reshapes |= !same_tensors(now, next);
-    for (const auto& [label, view] : next.tensors()) {
-      const View* kept = find_tensor(now, label);
-      if (kept == nullptr || (kept->dtype == view.dtype && same_shape(*kept, view))) continue;
-      fail(name_of(rule), ": the new options would change the ", Subject{"state", param.name},
-           " from ", tensors_text(now), " to ", tensors_text(next),
-           "; a tensor's shape and type are fixed once a group has parameters",
-           differences(target.rule, rule));
-    }
-  }
-  return reshapes;
 }
 
 void Catalog::check_undamaged() const {

@@ -3,10 +3,10 @@
 
 #include <deque>
 #include <string>
+#include <unordered_map>
 
 #include "engine/execution.h"
-#include "exec/folding.h"
-#include "spanstep/optimizer.h"
+#include "engine/places.h"
 
 namespace spanstep::internal {
 
@@ -14,57 +14,82 @@ struct Group {
   Rule rule;
   Rule spare;  ///< Takes a new rule first, so that one with a list needs no allocation.
   Precision precision;
-  std::vector<std::size_t> members = {};
-  std::optional<std::size_t> partner = {};  ///< Of a recipe's matrix group.
+  std::optional<GroupId> partner = {};  ///< Takes those of its new parameters that are no matrices.
+  std::map<ParamId, Parameter*> members = {};
 };
 
 struct Parameter {
-  /// Throws if the weights have no memory.
-  void check_bound() const;
-  [[nodiscard]] bool has_copy() const {
-    return places.weights.data != binding.weights.data ||
-           places.gradient.data != binding.gradient.data ||
-           places.output.data != binding.output.data;
-  }
+  Parameter(std::string_view own_name, const Array& weights, const Axes& axes)
+      : name(own_name), places(name, weights, axes) {}
 
-  std::string name;
-  std::size_t group = 0;
-  Folding folding;
-  Binding binding;  ///< What steps use.
+  [[nodiscard]] const View& weights() const { return places.weights(); }
+  /// A view for it has its shape or, if it was given as an array, may hold that flat.
+  [[nodiscard]] Array as_array(const ConstView& view, bool is_writable,
+                               std::string_view role) const;
+
+  const std::string name;
+  Places places;
   ParamState state;
-  Binding places;           ///< Each `Operand::place`: the same, unless steps use a copy.
+  ParamId id = {};
+  std::size_t slot = 0;  ///< Its index in `Catalog::params`, which a removal may change.
+  std::size_t group = 0;
+  std::optional<std::size_t> passed_on_by = {};  ///< The matrix group that sent it to its partner.
+  /// It was given as a view, whose axes are the rule's and need not be those of the host's files.
+  bool is_view = false;
   bool is_damaged = false;  ///< By a load whose file failed between its two readings.
+  std::optional<ParamStats> stats = {};
 };
 
-struct Catalog {
+class Catalog {
+ public:
   /// These two throw for an id that is not there.
   [[nodiscard]] std::size_t index_of(GroupId group) const;
-  [[nodiscard]] std::size_t index_of(ParamId param) const;
-  [[nodiscard]] std::optional<std::size_t> find(std::string_view name) const;
+  [[nodiscard]] Parameter& param(ParamId id) const;
+  /// Null if there is none.
+  [[nodiscard]] Parameter* find(std::string_view name) const;
   [[nodiscard]] const Group& group_of(const Parameter& param) const { return groups[param.group]; }
 
-  /// Throws unless the group and its parameters could take the rule. Returns whether that would add
-  /// or drop tensors of their state.
-  bool check_rule(std::size_t group, const Rule& rule) const;
+  /// Gives it `next_id` and a slot. If that throws, nothing has changed.
+  Parameter& insert(std::unique_ptr<Parameter> param);
+  /// The last parameter takes its slot.
+  void erase(Parameter& param) noexcept;
+  /// Every binding goes through the first of these. The second turns a view into an array.
+  void bind(Parameter& param, Places::Use use, const Array& array);
+  void bind(Parameter& param, Places::Use use, const ConstView& view, bool is_writable);
+
+  /// The one signal to the caches: the parameter in this slot is new, or has other places, state or
+  /// options.
+  void note_change(std::size_t slot) noexcept;
+  /// Calls `learn(param)` for each that has changed since the last call.
+  void take_changes(const std::function<void(Parameter&)>& learn);
+
+  /// Throws unless the parameter could take the rule. Returns whether that would add or drop
+  /// tensors of its state.
+  bool check_rule(const Parameter& param, const Rule& rule) const;
+  /// Throws unless the rule is valid, and of the group's kind.
+  void check_kind(std::size_t group, const Rule& rule) const;
   void check_undamaged() const;
 
   OptimizerOptions options;
   Isa isa = Isa::baseline;
-  // Deques, because bound parameters, reports and `ids` point into their elements.
-  std::deque<Group> groups;
-  std::deque<Parameter> params;
-  std::map<std::string_view, std::size_t> ids;
+  std::deque<Group> groups;  ///< A deque, because bound parameters point to the rules.
+  std::vector<std::unique_ptr<Parameter>> params;
+  std::int64_t next_id = 0;
   std::int64_t damaged_count = 0;
   std::unique_ptr<Execution> execution = std::make_unique<Execution>();
+
+ private:
+  std::unordered_map<ParamId, Parameter*> by_id_;
+  std::unordered_map<std::string_view, Parameter*> by_name_;
+  std::vector<std::size_t> changed_;  ///< Has room for every slot.
+  std::vector<bool> is_changed_;      ///< By slot.
 };
 
 /// `StateLayout::for_each` for one parameter.
 template <class Visit>
-void for_each_tensor(const Catalog& catalog, std::size_t id, Visit visit) {
-  const Parameter& param = catalog.params[id];
+void for_each_tensor(const Catalog& catalog, const Parameter& param, Visit visit) {
   const Group& group = catalog.group_of(param);
-  StateLayout(group.rule, param.binding.weights, group.precision)
-      .for_each(param.state.tensors(), visit);
+  StateLayout(group.rule, param.weights(), group.precision).for_each(param.state.tensors(), visit);
 }
 
 }  // namespace spanstep::internal

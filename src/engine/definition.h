@@ -47,8 +47,9 @@ struct StateSpec {
   /// An earlier tensor of the same shape, beside whose values this one's cannot be zero.
   std::string_view square_of = {};
   Start start = Start::zeros;
-  /// For `Start::weights`: a `fixed` f64 tensor that is zero only until this one has moved. By it,
-  /// fresh state is known at any step. Without one, the tensor starts at step 1 alone.
+  /// For `Start::weights`: the name of a `fixed` f64 tensor that the rule makes positive in every
+  /// step. While that is zero the state is fresh, whatever the step count says, and this tensor is
+  /// started. Without a witness, it starts at step 1 alone.
   std::string_view witness = {};
   std::string_view alias = {};  ///< Its name in another writer's files, if that differs.
   bool is_unused = false;       ///< No step reads it under these options, so a file may lack it.

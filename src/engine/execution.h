@@ -9,55 +9,42 @@
 
 namespace spanstep::internal {
 
+struct Parameter;
 class Source;
 
 /// A collective function of the optimizer, and those of its arguments that all ranks share.
 struct Call {
   std::string_view name;
   Fields arguments = {};
-};
-
-/// The sums of squares behind `ParamStats`.
-struct StatSums {
-  void add(const StatSums& other) {
-    gradient += other.gradient;
-    change += other.change;
-    weights += other.weights;
-  }
-
-  double gradient = 0;
-  double change = 0;
-  double weights = 0;
+  std::optional<ParamId> param = {};  ///< If it concerns one alone.
 };
 
 /// As it stands, this is one process, which has all state and nobody to agree with. `Sharding`
-/// overrides it, and its callers need not know which they have.
+/// overrides it.
 class Execution {
  public:
   using Action = std::function<void()>;
-  /// Rules that groups are about to take.
-  using NextRules = std::map<std::size_t, Rule>;
+  using RuleOf = std::function<const Rule&(const Parameter&)>;
 
   virtual ~Execution() = default;
 
-  [[nodiscard]] virtual bool is_sharded() const { return false; }
-  [[nodiscard]] virtual int rank() const { return 0; }
-  /// With those that new parameters would get now. Empty unless it is sharded.
+  /// Gives a new parameter its state, or throws if it cannot have that here.
+  virtual void admit(Parameter& param, const State* host_state);
+  /// With those that new parameters would get now. Empty if nothing is divided.
   [[nodiscard]] virtual std::vector<Shard> shards() const { return {}; }
   /// Throws if the rule needs whole what has been cut of this parameter.
-  virtual void check_rule(std::size_t /*param*/, const Rule& /*rule*/) const {}
-  virtual void group_changed(std::size_t /*group*/) {}
-  virtual void param_changed(std::size_t /*param*/) {}
+  virtual void check_rule(const Parameter& /*param*/, const Rule& /*rule*/) const {}
 
   /// Starts a collective call, or throws on all ranks. `checks` has all that can fail on one.
   template <class Checks>
   void begin(const Call& call, Checks checks) {
     agree(call, std::ref(checks));  // A reference needs no allocation.
-    place_new_params({});
+    place({});
   }
-  /// The two halves of that. The first runs the checks, and compares the ranks.
+  /// The two halves of that. The first runs the checks, and compares the ranks. The second divides
+  /// new parameters; given the rules that they are about to take, it also waits for all ranks.
   virtual void agree(const Call& /*call*/, const Action& checks) { checks(); }
-  virtual void place_new_params(const NextRules& /*next*/) {}
+  virtual void place(const RuleOf& /*next*/) {}
 
   /// Throws on all ranks or on none.
   virtual void run(const Action& body) { body(); }
@@ -65,25 +52,23 @@ class Execution {
   virtual void read(const Source* source, const std::function<void(const Source&)>& body) {
     body(*source);
   }
-  /// Within those two: throws if another rank has failed.
-  virtual void sync() {}
   /// Within those two: gives all ranks the owner's bytes.
   virtual void share(std::span<std::byte> /*bytes*/, int /*owner*/) {}
   /// In place of a collective call: makes the other ranks throw there.
   virtual void cancel(std::string_view /*reason*/) noexcept {}
 
   /// What this rank has to step of `chosen`, which are one parameter or all, with its gradients.
+  /// Afterwards each of `chosen` says whether it `moves`.
   virtual std::span<BoundParam> work_for(const StepContext& /*context*/,
                                          std::span<BoundParam> chosen) {
     return chosen;
   }
-  /// Whether one of the last chosen has a gradient on any rank.
-  [[nodiscard]] virtual bool steps(const BoundParam& param) const { return !param.is_idle(); }
-  /// These two turn this rank's values into the sums of all ranks'.
-  virtual void combine(GuardResult& /*guard*/) {}
-  virtual void combine(std::span<StatSums> /*sums*/) {}
+  /// Turns this rank's sums into those of all ranks.
+  virtual void combine(std::span<Sums> /*sums*/) {}
   /// Ends the step: all ranks get the results.
   virtual void publish(const StepContext& /*context*/) {}
+
+  int rank = 0;
 };
 
 }  // namespace spanstep::internal

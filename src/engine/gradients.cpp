@@ -73,17 +73,17 @@ void measure_gradients(const StepContext& context, std::span<BoundParam> params,
   }
 }
 
-GuardResult judge_gradients(std::span<const BoundParam> params, double grad_scale) {
-  GuardResult result;
+Sums judge_gradients(std::span<const BoundParam> params, double grad_scale) {
+  Sums result;
   double largest = 0;
   for (const BoundParam& param : params) {
     if (param.is_idle()) continue;
-    const bool is_first_bad = !result.is_bad() && is_harmful(param, grad_scale);
-    result.add({param.squared_norm, is_first_bad ? param.id : GuardResult::kNone});
+    result.gradient += param.squared_norm;
+    if (param.id < result.bad_param && is_harmful(param, grad_scale)) result.bad_param = param.id;
     largest = std::max(largest, param.squared_norm);
   }
-  if (largest > 0 && std::isfinite(result.squared_norm))
-    result.squared_norm = total_squares(params, largest);
+  if (largest > 0 && std::isfinite(result.gradient))
+    result.gradient = total_squares(params, largest);
   return result;
 }
 

@@ -20,7 +20,7 @@ Fields stored_fields(OptimizerOptions& options) {
 }
 
 Fields fields_of(StepOptions& options) {
-  return {{"lr_scale", &options.lr_scale}, {"grad_scale", &options.grad_scale}};
+  return {{"lr_scale", &options.lr_scale}, {"grad_scale", &options.grad_scale, kPositive}};
 }
 
 Fields fields_of(LoadOptions& options) {
@@ -40,7 +40,7 @@ Fields fields_of(LossScaler& scaler) {
 Fields fields_of(UpdateOptions& options) {
   return runtime_fields(options.threads, options.isa)
       .append({{"lr_scale", &options.lr_scale},
-               {"grad_scale", &options.grad_scale},
+               {"grad_scale", &options.grad_scale, kPositive},
                {"part", &options.part},
                {"parts", &options.parts, at_least(1)}});
 }

@@ -77,10 +77,46 @@ ParamState::ParamState(const Rule& rule, const ConstView& weights, const Precisi
     : whole_{State(rule, weights, precision),
              {.whole = extent_of(weights), .size = extent_of(weights)}} {}
 
+void ParamState::reserve(std::string_view name) {
+  whole_.reserve(name);
+  is_whole_ = true;
+}
+
 void ParamState::borrow(const State& host) {
   whole_.tensors = host;
-  whole_.is_here = true;
+  whole_.is_here = is_whole_ = lacks_count_ = true;
   expose();
+}
+
+void ParamState::require_whole(const Subject& subject, std::string_view what) const {
+  if (!is_whole_) fail_as(ErrorCode::unsupported, subject, ": a sharded optimizer ", what);
+}
+
+void ParamState::check_count(const Rule& rule, std::string_view name) const {
+  if (definition_of(rule).needs(rule).assumed_steps) return;
+  for (const auto& [label, view] : tensors().tensors()) {
+    if (StateLayout::is_reserved(label) || is_all_zeros(view)) continue;
+    fail(Subject{label, name}, ": it is not zeros, but has no step count; call set_step_count, ",
+         "with 0 if a new run is to start from these values");
+  }
+}
+
+void ParamState::reset() {
+  for (const StatePart& part : parts()) {
+    for (const StateTensor& tensor : part.tensors.tensors()) {
+      // Only where it must, so that pages which no step has written stay out of memory.
+      const auto clear = [width = size_of(tensor.view.dtype)](std::byte* address) {
+        if (std::count(address, address + width, std::byte{0}) < width)
+          std::fill_n(address, width, std::byte{0});
+      };
+      if (!part.is_here || tensor.view.size() == 0) continue;
+      const Sweep sweep(tensor.view);
+      for (std::int64_t box = 0; box < sweep.tiling.count(); ++box)
+        sweep.for_each_element(box, clear);
+    }
+  }
+  restore({});
+  is_blank_ = !is_exposed_;
 }
 
 ParamState ParamState::reshaped(const Rule& rule, const ConstView& weights,
@@ -119,16 +155,17 @@ void ParamState::expect(ZeroPages::Use use) {
 void ParamState::set_steps(std::int64_t steps) {
   is_blank_ &= steps == 0;
   steps_ = steps;
+  lacks_count_ = false;
 }
 
-void ParamState::begin_step(const Binding& binding, BoundParam& work) {
-  expect(binding.is_sparse ? ZeroPages::Use::scattered : ZeroPages::Use::dense);
+void ParamState::begin_step(const View& weights, BoundParam& work) {
+  expect(work.is_sparse ? ZeroPages::Use::scattered : ZeroPages::Use::dense);
   work.step = steps_;
   work.starting.reset();
   // The first step replaces the average whole, so only a later one has to start it.
-  if (!has_average_ && steps_ > 0 && work.average.data != nullptr)
-    work.starting[StateLayout::kAverage] = !holds(StateLayout::kAverageName);
-  work.undoes_average = has_average_in(binding.weights);
+  work.starting[StateLayout::kAverage] =
+      !has_average_ && steps_ > 0 && work.average.data != nullptr;
+  work.undoes_average = has_average_in(weights);
 }
 
 void ParamState::end_step() {
@@ -143,6 +180,12 @@ void ParamState::restore(const Loaded& loaded) {
   has_master_ = loaded.has_master;
   has_average_ = loaded.has_average;
   average_in_weights_ = loaded.average_in_weights;
+}
+
+void ParamState::note_average(const ConstView& view, const ConstView& weights) {
+  average_in_weights_ = fingerprints_of(view);
+  // Weights that have not been written, and equal it all the same, need no turning back.
+  if (view.data != weights.data && has_average_in(weights)) average_in_weights_.reset();
 }
 
 Evaluation ParamState::evaluation(const Rule& rule, const ConstView& weights) const {

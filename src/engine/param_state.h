@@ -24,9 +24,10 @@ struct StatePart {
 /// step has to start, and what the parameter's true weights and their average are.
 class ParamState {
  public:
+  ParamState() = default;
   /// With no memory. It gets some by one of the next three.
   ParamState(const Rule& rule, const ConstView& weights, const Precision& precision);
-  void reserve(std::string_view name) { whole_.reserve(name); }
+  void reserve(std::string_view name);
   /// The host's tensors, which are taken as they are.
   void borrow(const State& host);
   /// The parts are in the order of the elements.
@@ -43,19 +44,32 @@ class ParamState {
   [[nodiscard]] std::span<const StatePart> parts() const {
     return shards_.empty() ? std::span(&whole_, 1) : shards_;
   }
+  /// Whether this process has all of it. The second throws if not, as `what` needs that.
+  [[nodiscard]] bool is_whole() const { return is_whole_; }
+  void require_whole(const Subject& subject, std::string_view what) const;
   /// Whether nothing has been written, but for a master copy that was loaded.
   [[nodiscard]] bool is_blank() const { return is_blank_; }
   /// Whether a tensor has been started. Otherwise it is zeros, and checkpoints leave it out.
   [[nodiscard]] bool holds(std::string_view tensor) const;
   /// From now on the host may write the tensors.
-  void expose() { is_blank_ = false; }
+  void expose() {
+    is_blank_ = false;
+    is_exposed_ = true;
+  }
   void expect(ZeroPages::Use use);
 
   [[nodiscard]] std::int64_t steps() const { return steps_; }
   void set_steps(std::int64_t steps);
+  /// Whether the host gave the tensors, and has not said how many steps they have been through.
+  [[nodiscard]] bool lacks_count() const { return lacks_count_; }
+  /// For such state: throws if the rule needs the count, and the tensors are not those of a new
+  /// run.
+  void check_count(const Rule& rule, std::string_view name) const;
+  /// Back to zeros and step 0.
+  void reset();
 
   /// Readies the state for a step, and tells `work`, which is bound to one of its parts, of it.
-  void begin_step(const Binding& binding, BoundParam& work);
+  void begin_step(const View& weights, BoundParam& work);
   void end_step();
 
   /// What a load is about to write into the tensors.
@@ -75,9 +89,9 @@ class ParamState {
                        const ConstView& weights, std::int64_t first, std::span<double> out,
                        std::span<double> room, Isa isa);
 
-  /// A rule's own average has been written over the weights. If they still hold it at the next
-  /// step, that step first turns them back; the host may also have put its own copy back by then.
-  void note_average_in(const ConstView& weights) { average_in_weights_ = fingerprints_of(weights); }
+  /// A rule's own average has been written to this view. If the weights hold those values at the
+  /// next step, that step first turns them back.
+  void note_average(const ConstView& view, const ConstView& weights);
   [[nodiscard]] const std::optional<Fingerprints>& noted_average() const {
     return average_in_weights_;
   }
@@ -88,7 +102,10 @@ class ParamState {
  private:
   // All that a steady step reads comes first.
   std::int64_t steps_ = 0;
+  bool is_whole_ = false;
+  bool lacks_count_ = false;
   bool is_blank_ = true;
+  bool is_exposed_ = false;
   bool has_master_ = false;
   bool has_average_ = false;  ///< By a step or a load. The host may have written it too.
   ZeroPages::Use use_ = ZeroPages::Use::unknown;

@@ -48,7 +48,7 @@ void run_phase(const StepContext& context, std::span<BoundParam> params, Order o
   starts.back() = total;
 
   const std::int64_t share = total / 8 / context.threads.workers();
-  const std::int64_t batch = std::clamp(share, kParallelCost / 4, kLargestBatch);
+  const std::int64_t batch = std::clamp(share, kParallelCost / 16, kLargestBatch);
   // Batches that run at once lie far apart, so that no core prefetches lines that another writes.
   const std::int64_t lanes =
       std::min<std::int64_t>(context.threads.workers(), divide_up(total, batch));

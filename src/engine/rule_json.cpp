@@ -41,10 +41,32 @@ std::vector<LoadReport::Change> changes(std::optional<GroupId> group, const Json
                                         const Json& after) {
   std::vector<LoadReport::Change> result;
   for (const auto& [name, value] : *before.as<Json::Object>()) {
+    if (after.find(name) == nullptr) continue;
     LoadReport::Change change = {group, name, value.dump(), after.find(name)->dump()};
     if (change.before != change.after) result.push_back(std::move(change));
   }
   return result;
+}
+
+Json report_json(const LoadReport& report) {
+  Json::Array left_out;
+  for (const auto& [name, reason] : report.left_out)
+    left_out.push_back({Json::Object{{"name", {name}}, {"reason", {reason}}}});
+  Json::Array changed;
+  for (const auto& [group, option, before, after] : report.changed) {
+    changed.push_back(
+        {Json::Object{{"group", group ? Json{static_cast<std::int64_t>(*group)} : Json()},
+                      {"option", {option}},
+                      {"before", parse_json(before, option, ErrorCode::corrupt)},
+                      {"after", parse_json(after, option, ErrorCode::corrupt)}}});
+  }
+  Json::Object metadata;
+  for (const auto& [key, value] : report.metadata) metadata[key] = {value};
+  return {Json::Object{{"loaded", {report.loaded}},
+                       {"weights", {report.weights}},
+                       {"left_out", {left_out}},
+                       {"changed", {changed}},
+                       {"metadata", {metadata}}}};
 }
 
 }  // namespace spanstep::internal

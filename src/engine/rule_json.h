@@ -18,8 +18,11 @@ Rule amend_rule(const Rule& rule, const Precision& precision, const char* json);
 
 Json rule_json(Rule rule, Precision precision);
 
-/// The members that differ between two objects with the same names.
+/// The members that differ between two objects, of those that both have.
 std::vector<LoadReport::Change> changes(std::optional<GroupId> group, const Json& before,
                                         const Json& after);
+
+/// As docs/c-api.md shows it.
+Json report_json(const LoadReport& report);
 
 }  // namespace spanstep::internal

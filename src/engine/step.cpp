@@ -19,27 +19,25 @@ void choose_shared(const StepContext& context, std::span<BoundParam> params) {
   };
   double total = 0;
   for (const BoundParam& param : params) {
-    if (!fits(param)) continue;
+    if (param.is_idle() || !fits(param)) continue;
     total += static_cast<double>(param.tasks.boxes.count()) * static_cast<double>(param.tasks.cost);
   }
   const int workers = context.threads.workers();
   const double most = std::max(total / 2 / workers, 4.0 * kBoxValues);
   for (BoundParam& param : params) {
     const bool is_long = workers > 1 && static_cast<double>(param.tasks.cost) > most;
-    param.is_shared = param.scratch.shareable > 0 && (is_long || !fits(param));
+    param.is_shared = !param.is_idle() && param.scratch.shareable > 0 && (is_long || !fits(param));
   }
 }
 
 }  // namespace
 
-std::int64_t take_step(const StepContext& context, std::span<BoundParam> params, const Part& part) {
-  std::int64_t count = 0;
+void take_step(const StepContext& context, std::span<BoundParam> params, const Part& part) {
   int stages = 0;
   bool may_share = false;
   std::byte* carry = context.scratch.carries;
   for (BoundParam& param : params) {
     if (param.is_idle()) continue;
-    ++count;
     ++param.step;
     if (has_work(part, param, 0)) param.find_starts();
     param.carry = carry;
@@ -65,13 +63,12 @@ std::int64_t take_step(const StepContext& context, std::span<BoundParam> params,
         });
   }
 
-  if (!may_share) return count;
+  if (!may_share) return;
   for (const BoundParam& param : params) {
     for (std::int64_t task = 0; param.is_shared && task < param.tasks.boxes.count(); ++task) {
       if (owns(part, param, task)) param.definition->run_shared(param, task, context);
     }
   }
-  return count;
 }
 
 }  // namespace spanstep::internal

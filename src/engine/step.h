@@ -10,9 +10,8 @@ struct Part {
   int count = 1;
 };
 
-/// Takes one step for every parameter that is not idle, and returns their number. Nothing in it can
+/// Takes one step for every parameter that is not idle. Nothing in it can
 /// fail. Gradients must have been through `measure_gradients`.
-std::int64_t take_step(const StepContext& context, std::span<BoundParam> params,
-                       const Part& part = {});
+void take_step(const StepContext& context, std::span<BoundParam> params, const Part& part = {});
 
 }  // namespace spanstep::internal

@@ -1,6 +1,7 @@
 #include "engine/true_weights.h"
 
 #include <bit>
+#include <functional>
 
 #include "engine/block_loader.h"
 #include "exec/float_mode.h"
@@ -22,6 +23,15 @@ std::uint64_t fingerprint_of(const ConstView& weights, DType dtype) {
   return sum;
 }
 
+bool holds_zeros(const kernels::Lines& lines, const kernels::Block& block) {
+  const std::int64_t width = size_of(lines.dtype);
+  for (std::int64_t line = 0; line < block.lines; ++line) {
+    const auto* start = static_cast<const char*>(lines.data) + line * lines.stride * width;
+    if (std::any_of(start, start + block.length * width, std::identity())) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 void start_from_weights(const BoundParam& param, const Extents& at, const kernels::Block& block,
@@ -29,6 +39,7 @@ void start_from_weights(const BoundParam& param, const Extents& at, const kernel
   for (std::size_t k = 0; k < param.starting.size(); ++k) {
     if (!param.starting[k]) continue;
     const Grid& tensor = k == StateLayout::kAverage ? param.average : param.state.at(k);
+    if (k == StateLayout::kAverage && !holds_zeros(lines_at(tensor, at), block)) continue;
     kernels::memory_kernels(isa).copy(block.weights, lines_at(tensor, at), block.lines,
                                       block.length);
     if (block.master == nullptr) continue;

@@ -12,7 +12,8 @@ inline double true_weight(double stored, DType dtype, float master) {
   return rounded(master, dtype) == stored ? master : stored;
 }
 
-/// Gives a block of each tensor in `param.starting` the true weights. The block's corner is `at`.
+/// Gives a block of each tensor in `param.starting` the true weights; the average only if that
+/// block is zeros, as the host may have filled it. The block's corner is `at`.
 void start_from_weights(const BoundParam& param, const Extents& at, const kernels::Block& block,
                         Isa isa);
 

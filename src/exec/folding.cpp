@@ -26,12 +26,19 @@ std::uint64_t magnitude(std::int64_t stride) {
 
 }  // namespace
 
-Folding::Folding(const ConstView& view) : rank_(std::clamp(view.rank, 0, 3)), folded_rank_(rank_) {
-  for (int axis = 0; axis < rank_; ++axis) axes_[axis] = {view.shape[axis], 3 - rank_ + axis};
+Array array_of(const ConstView& view, bool is_writable, const Subject& subject) {
+  if (view.rank == 0 && view.data == nullptr) return {};
+  check_readable(view, subject, Float64::taken);
+  Array array(const_cast<void*>(view.data), view.dtype, std::span(view.shape).first(view.rank),
+              std::span(view.strides).first(view.rank));
+  array.writable = is_writable;
+  return array;
 }
 
+Axes axes_of(const ConstView& view) { return view.rank == 3 ? Axes{{1}, {0}} : Axes(); }
+
 Folding::Folding(const Array& weights, const Axes& axes, const Subject& subject)
-    : rank_(weights.rank), is_declared_(true) {
+    : rank_(weights.rank) {
   check_array_rank(rank_, subject);
   check_sides(sides_of(weights), subject);
   for (int axis = 0; axis < rank_; ++axis) axes_[axis].side = weights.shape[axis];
@@ -114,17 +121,13 @@ std::optional<View> Folding::fold(const Array& array, const Subject& subject) co
   return view;
 }
 
-Array Folding::as_array(const ConstView& view, const Subject& subject) const {
-  check_readable(view, subject, Float64::taken);
-  void* data = const_cast<void*>(view.data);
-  if (view.rank != 1 || rank_ == 1 || view.size() != volume(extent())) {
-    return {data, view.dtype, std::span(view.shape).first(view.rank),
-            std::span(view.strides).first(view.rank)};
-  }
+Array Folding::unflattened(const Array& flat) const {
+  if (flat.rank != 1 || rank_ == 1 || flat.shape[0] != volume(extent())) return flat;
   std::array<std::int64_t, kMaxRank + 1> sides = {};
   std::ranges::transform(axes(), sides.begin(), &Axis::side);
-  Array array(data, view.dtype, std::span(sides).first(rank_));
-  for (std::int64_t& stride : array.strides) stride *= view.size() > 1 ? view.strides[0] : 1;
+  Array array(flat.data, flat.dtype, std::span(sides).first(rank_));
+  for (std::int64_t& stride : array.strides) stride *= flat.shape[0] > 1 ? flat.strides[0] : 1;
+  array.writable = flat.writable;
   return array;
 }
 

@@ -16,13 +16,15 @@ class Folding {
     std::int64_t step = 1;  ///< Along that one.
   };
 
-  /// A view's axes stay as they are.
-  explicit Folding(const ConstView& view);
+  /// Of a flat array.
+  explicit Folding(std::int64_t size) : axes_{{{size}}}, rank_(1) {}
   /// Fan-in axes are joined in the order of these weights' memory, the others as declared.
   Folding(const Array& weights, const Axes& axes, const Subject& subject);
 
-  /// Whether it came from an array.
-  [[nodiscard]] bool is_declared() const { return is_declared_; }
+  /// The one choice between a matrix rule and its partner.
+  [[nodiscard]] bool is_matrix() const {
+    return folded_rank_ > 1 && extent()[1] != 1 && extent()[2] != 1;
+  }
   /// Whether the declared order of the elements is that of the folded view.
   [[nodiscard]] bool is_in_order() const;
   [[nodiscard]] std::span<const Axis> axes() const { return std::span(axes_).first(rank_); }
@@ -31,8 +33,8 @@ class Folding {
 
   /// Empty for strides that cannot be joined. Throws for another shape.
   [[nodiscard]] std::optional<View> fold(const Array& array, const Subject& subject) const;
-  /// In place of an array, a view has its shape, or is flat and holds it in row-major order.
-  [[nodiscard]] Array as_array(const ConstView& view, const Subject& subject) const;
+  /// The array of this shape that a flat one holds in row-major order. Any other stays as it is.
+  [[nodiscard]] Array unflattened(const Array& array) const;
   /// The array that folds into a dense row-major view.
   [[nodiscard]] Array dense(void* data, DType dtype) const;
 
@@ -45,7 +47,10 @@ class Folding {
   std::array<Axis, kMaxRank + 1> axes_ = {};
   int rank_ = 0;
   int folded_rank_ = 1;
-  bool is_declared_ = false;
 };
+
+/// A view is the first of these, seen along the second. `Array()` stands for a view that is none.
+Array array_of(const ConstView& view, bool is_writable, const Subject& subject);
+Axes axes_of(const ConstView& view);
 
 }  // namespace spanstep::internal

@@ -70,17 +70,9 @@ Operand Operand::moved_to(const Array& array, const Folding& folding, Access acc
   return result;
 }
 
-Operand Operand::moved_to(const ConstView& view, const Folding& folding, Access access,
-                          const Subject& subject) const {
-  if (folding.is_declared() && (view.rank != 0 || view.data != nullptr))
-    return moved_to(folding.as_array(view, subject), folding, access, subject);
-  Operand result({const_cast<void*>(view.data), view.dtype, view.rank, view.shape, view.strides});
-  result.room_ = room_;
-  return result;
-}
-
 bool Operand::is_same(const Operand& other) const {
-  return same_view(place_, other.place_) && array_.strides == other.array_.strides;
+  return same_view(place_, other.place_) && is_copy() == other.is_copy() &&
+         (!is_copy() || array_.strides == other.array_.strides);
 }
 
 }  // namespace spanstep::internal

@@ -13,15 +13,16 @@ class Operand {
  public:
   enum class Access { read, write };
 
-  Operand() = default;
-  explicit Operand(const View& view) : view_(view), place_(view) {}
-
-  /// These two give the operand for other memory, and lend it this one's room for a copy. They
-  /// throw for another shape. A view that is no copy has not been checked otherwise.
+  /// The operand for other memory, which borrows this one's room for a copy. Throws for another
+  /// shape. A view that is no copy has not been checked otherwise.
   [[nodiscard]] Operand moved_to(const Array& array, const Folding& folding, Access access,
                                  const Subject& subject) const;
-  [[nodiscard]] Operand moved_to(const ConstView& view, const Folding& folding, Access access,
-                                 const Subject& subject) const;
+
+  /// Points at other memory that needs no copy, or at none, and keeps the room.
+  void set(const View& view) {
+    view_ = place_ = view;
+    array_.rank = 0;
+  }
 
   [[nodiscard]] const View& view() const { return view_; }
   /// The caller's memory, in any shape, to look for overlaps. If it takes more than three axes to

@@ -1,6 +1,8 @@
 #include "exec/pool.h"
 
-#if !defined(_OPENMP)
+#if !defined(_WIN32)
+#include <pthread.h>
+#endif
 
 #include <atomic>
 #include <chrono>
@@ -106,10 +108,23 @@ struct Leader {
   bool is_leading = false;
 };
 
+thread_local Leader leader;
+bool has_forked = false;
+
+#if !defined(_WIN32)
+/// Only the thread that forks lives on in the child. Its team is left as it is, and never freed: a
+/// helper may have held the mutex.
+[[maybe_unused]] const int kOnFork = pthread_atfork(nullptr, nullptr, [] {
+  has_forked = true;
+  std::construct_at(&leader);
+});
+#endif
+
 }  // namespace
 
+bool is_forked_child() { return has_forked; }
+
 void run_on_pool(int workers, std::int64_t task_count, TaskFunction function, void* context) {
-  thread_local Leader leader;
   leader.hire(workers - 1);
   // A custom rule's function may call the library again, from within a task.
   if (leader.helpers == 0 || leader.is_leading) {
@@ -122,5 +137,3 @@ void run_on_pool(int workers, std::int64_t task_count, TaskFunction function, vo
 }
 
 }  // namespace spanstep::internal
-
-#endif

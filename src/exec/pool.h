@@ -1,4 +1,4 @@
-// The threads of a build without OpenMP.
+// The library's own threads: for a build without OpenMP, and for a child of `fork`.
 #pragma once
 
 #include "spanstep/runtime.h"
@@ -9,5 +9,8 @@ namespace spanstep::internal {
 /// for each calling thread, which end when that thread does. If the system refuses a thread, the
 /// others do its share.
 void run_on_pool(int workers, std::int64_t task_count, TaskFunction function, void* context);
+
+/// Whether this process came from a `fork` after the library was loaded.
+bool is_forked_child();
 
 }  // namespace spanstep::internal

@@ -2,13 +2,13 @@
 #include "exec/threads.h"
 
 #include <algorithm>
-#include <thread>
 
 #if defined(_OPENMP)
 #include <omp.h>
 #endif
 
 #include "base/fail.h"
+#include "exec/cores.h"
 #include "exec/cpu.h"
 #include "exec/pool.h"
 
@@ -25,10 +25,9 @@ int count_workers(int threads, const Executor* executor) {
   }
   if (threads > 0) return threads;
 #if defined(_OPENMP)
-  return std::min(omp_get_max_threads(), kMaxThreads);
+  return std::min({omp_get_max_threads(), cores_in_quota(), kMaxThreads});
 #else
-  static const auto cores = static_cast<int>(std::thread::hardware_concurrency());
-  return std::clamp(cores, 1, kMaxThreads);
+  return std::min({cores_in_mask(), cores_in_quota(), kMaxThreads});
 #endif
 }
 
@@ -49,14 +48,17 @@ void Threads::fork(std::int64_t task_count, TaskFunction function, void* context
     return;
   }
 #if defined(_OPENMP)
-  // Always the whole team: OpenMP runtimes rebuild theirs, allocating, when its size changes.
+  // In a child of `fork`, GCC's OpenMP would wait for its parent's threads.
+  if (!is_forked_child()) {
+    // Always the whole team: OpenMP runtimes rebuild theirs, allocating, when its size changes.
 #pragma omp parallel for schedule(dynamic) num_threads(workers_)
-  for (std::int64_t task = 0; task < task_count; ++task) {
-    function(context, task, omp_get_thread_num());
+    for (std::int64_t task = 0; task < task_count; ++task) {
+      function(context, task, omp_get_thread_num());
+    }
+    return;
   }
-#else
-  run_on_pool(workers_, task_count, function, context);
 #endif
+  run_on_pool(workers_, task_count, function, context);
 }
 
 }  // namespace spanstep::internal

@@ -10,8 +10,9 @@ namespace spanstep::internal {
 
 inline constexpr int kMaxThreads = 4096;
 
-/// Costs count values streamed through a simple kernel. Below this, a fork and join loses.
-inline constexpr std::int64_t kParallelCost = 16384;
+/// Costs count values streamed through a simple kernel. Less than this takes some 30 microseconds,
+/// of which threads save little, while a wait for one that has lost its core takes milliseconds.
+inline constexpr std::int64_t kParallelCost = 1 << 16;
 
 /// The options that every object which runs kernels has.
 Fields runtime_fields(int& threads, Isa& isa);

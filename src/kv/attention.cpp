@@ -115,36 +115,52 @@ struct OpenRun {
   TokenRange tokens;
 };
 
+/// The shortest range that holds all their tokens.
+TokenRange hull_of(std::span<const KvRange> ranges) {
+  TokenRange hull;
+  for (const auto [first, end] : ranges) {
+    if (first == end) continue;
+    hull = {hull.empty() ? first : std::min(hull.first, first), std::max(hull.end, end)};
+  }
+  return hull;
+}
+
+/// No query sees a token outside it.
+TokenRange range_of(const KvRequest& call, std::int64_t tokens) {
+  const auto [first, end] = call.range.value_or(KvRange{0, tokens});
+  return (call.ranges ? hull_of(*call.ranges) : TokenRange{0, tokens}).within({first, end});
+}
+
 class Attention {
  public:
-  Attention(const KvLayer& layer, const AttentionCall& call)
+  Attention(const KvLayer& layer, const KvRequest& call)
       : layer_(layer),
         format_(layer.format),
         call_(call),
+        range_(range_of(call, layer.tokens)),
         rows_(call.queries, format_.heads),
         blocks_per_head_(divide_up(rows_.count(), kBlockQueries)),
         blocks_(format_.heads * blocks_per_head_),
         block_rows_(divide_up(rows_.count(), blocks_per_head_)),
         run_tokens_(padded(layer.options.page_tokens)),
-        pages_(layer.pages_of(call.range.within({window_of_row(0).first, layer.tokens}))),
+        pages_(layer.pages_of(range_.within({window_of_row(0).first, layer.tokens}))),
         splits_(std::max<std::int64_t>(
             1, std::min(divide_up(std::ssize(pages_), kSplitPages), kEnoughTasks / blocks_))) {}
 
-  void run() {
+  void run(Retention retention) {
     const Tasks tasks(layer_.threads, blocks_ * splits_,
                       [&](Arena& arena) { return take_workspace(arena); });
     // The memory holds the results, and then the tasks' workspaces.
     Arena counter;
     take_results(counter);
-    const BorrowedMemory memory(layer_.scratch->tasks, counter.bytes() + tasks.bytes(),
-                                call_.retention);
+    const BorrowedMemory memory(layer_.scratch->tasks, counter.bytes() + tasks.bytes(), retention);
     Arena arena(memory.data());
     take_results(arena);
 
-    // The cost only decides whether threads pay. It counts 8 multiply-adds as one streamed value,
-    // and the bound keeps it from overflowing.
+    // The cost only decides whether threads pay. It is generous, as an engine attends between
+    // products of its own, while the threads are awake. The bound keeps it from overflowing.
     const std::int64_t tokens = std::ssize(pages_) * run_tokens_ + layer_.open_count();
-    const std::int64_t cost = std::min(call_.queries.size(), kParallelCost * 8) * tokens / 8;
+    const std::int64_t cost = std::min(call_.queries.size(), kParallelCost * 2) * tokens / 2;
     tasks.run(memory.data() + counter.bytes(), cost,
               [&](std::int64_t task, const Workspace& workspace) {
                 attend_split(block_at(task % blocks_), task / blocks_, workspace);
@@ -155,7 +171,7 @@ class Attention {
       if (!merge_splits(block_at(index))) all_finite = false;
     });
     if (!all_finite) {
-      fail(call_.name,
+      fail(call_.keys.rank > 0 ? "extend" : "attend",
            ": the scores overflow float32; the queries, the keys or the scale are too large");
     }
     layer_.threads.run(blocks_, call_.out.size(),
@@ -259,14 +275,14 @@ class Attention {
 
   /// Both of its ends rise with the row.
   [[nodiscard]] TokenRange window_of_row(std::int64_t row) const {
-    if (!call_.is_causal) return call_.range;
+    if (!call_.is_causal) return range_;
     return layer_.window_of(layer_.tokens - call_.queries.shape[1] + rows_.token_of(row));
   }
 
   [[nodiscard]] std::span<const KvRange> own_ranges_of(std::int64_t first_row,
                                                        std::int64_t rows) const {
-    if (call_.own_ranges.empty()) return {};
-    return call_.own_ranges.first(rows_.token_of(first_row + rows - 1) + 1)
+    if (!call_.ranges) return {};
+    return call_.ranges->first(rows_.token_of(first_row + rows - 1) + 1)
         .subspan(rows_.token_of(first_row));
   }
 
@@ -274,10 +290,9 @@ class Attention {
   [[nodiscard]] TokenRange seen_by_any(const TokenRange& run, std::int64_t first_row,
                                        std::int64_t rows) const {
     const bool is_sinks = run.first < layer_.options.sink_tokens;
-    const TokenRange seen = run.within(call_.range)
-                                .within({is_sinks ? 0 : window_of_row(first_row).first,
-                                         window_of_row(first_row + rows - 1).end});
-    return call_.own_ranges.empty() ? seen : seen.within(hull_of(own_ranges_of(first_row, rows)));
+    const TokenRange seen = run.within(range_).within(
+        {is_sinks ? 0 : window_of_row(first_row).first, window_of_row(first_row + rows - 1).end});
+    return !call_.ranges ? seen : seen.within(hull_of(own_ranges_of(first_row, rows)));
   }
 
   [[nodiscard]] bool is_seen_by_all(const TokenRange& run, std::int64_t first_row,
@@ -359,7 +374,8 @@ class Attention {
 
   const KvLayer& layer_;
   const PageFormat& format_;
-  const AttentionCall& call_;
+  const KvRequest& call_;
+  TokenRange range_;
   QueryRows rows_;
   std::int64_t blocks_per_head_;
   std::int64_t blocks_;
@@ -373,15 +389,8 @@ class Attention {
 
 }  // namespace
 
-TokenRange hull_of(std::span<const KvRange> ranges) {
-  TokenRange hull;
-  for (const auto [first, end] : ranges) {
-    if (first == end) continue;
-    hull = {hull.empty() ? first : std::min(hull.first, first), std::max(hull.end, end)};
-  }
-  return hull;
+void attend(const KvLayer& layer, const KvRequest& call, Retention retention) {
+  Attention(layer, call).run(retention);
 }
-
-void attend(const KvLayer& layer, const AttentionCall& call) { Attention(layer, call).run(); }
 
 }  // namespace spanstep::internal::kv

@@ -11,15 +11,14 @@ namespace spanstep::internal::kv {
 namespace {
 
 /// If no page closes and it throws, it has changed only `layer.tokens` and slots past the old ones.
-void extend_in_stretches(KvLayer& layer, const ExtendCall& call, const View& outputs,
+void extend_in_stretches(KvLayer& layer, const KvRequest& call, const View& outputs,
                          const View& log_sum_exps) {
   const TokenRange given = {layer.tokens, layer.tokens + call.queries.shape[1]};
   const auto part = [&](const auto& view, std::int64_t first, std::int64_t end) {
     return view.slice(1, first - given.first, end - first);
   };
   const auto append_until = [&](std::int64_t end) {
-    layer.append(
-        {part(call.sides[kKeys], layer.tokens, end), part(call.sides[kValues], layer.tokens, end)});
+    layer.append({part(call.keys, layer.tokens, end), part(call.values, layer.tokens, end)});
   };
   // Only the encoder reads the statistics, so queries wait until a page closes or the call ends.
   std::int64_t observed = given.first;
@@ -37,26 +36,20 @@ void extend_in_stretches(KvLayer& layer, const ExtendCall& call, const View& out
       append_until(first + 1);
     }
     append_until(std::min(given.end, layer.closing_token()));
-    const std::span ranges = call.ranges.empty()
-                                 ? call.ranges
-                                 : call.ranges.subspan(first - given.first, layer.tokens - first);
-    attend(layer,
-           {.name = "extend",
-            .queries = part(call.queries, first, layer.tokens),
-            .scale = call.scale,
-            .range = ranges.empty() ? TokenRange{0, layer.tokens} : hull_of(ranges),
-            .own_ranges = ranges,
-            .out = part(outputs, first, layer.tokens),
-            .log_sum_exp =
-                call.log_sum_exp.rank == 0 ? View() : part(log_sum_exps, first, layer.tokens),
-            .retention = retention_for(given.count())});
+    KvRequest stretch = call;
+    stretch.queries = part(call.queries, first, layer.tokens);
+    stretch.out = part(outputs, first, layer.tokens);
+    if (call.log_sum_exp.rank > 0) stretch.log_sum_exp = part(log_sum_exps, first, layer.tokens);
+    if (call.ranges)
+      stretch.ranges = call.ranges->subspan(first - given.first, layer.tokens - first);
+    attend(layer, stretch, retention_for(given.count()));
   }
   observe_until(given.end);
 }
 
 }  // namespace
 
-void extend(KvLayer& layer, const ExtendCall& call) {
+void extend(KvLayer& layer, const KvRequest& call) {
   const std::int64_t first = layer.tokens;
   const std::int64_t heads = call.out.shape[0];
   const std::int64_t count = call.out.shape[1];

@@ -123,32 +123,53 @@ void check_range(const KvRange& range, std::int64_t tokens) {
   }
 }
 
-void check_ranges(std::span<const KvRange> ranges, const ConstView& queries, std::int64_t tokens) {
-  const std::int64_t count = with_tokens(queries).shape[1];
-  if (std::ssize(ranges) != count)
-    fail("ranges: there are ", ranges.size(), ", but the queries are of ", count, " tokens");
-  for (const KvRange& range : ranges) check_range(range, tokens);
-}
-
-kv::ExtendCall checked_extend(const KvLayer& layer, const ConstView& queries,
-                              const kv::KeysAndValues& sides, double scale, const View& out) {
-  const auto& [keys, values] = sides;
-  check_observed_queries(queries, layer, "extend");
-  check_new_tokens(keys, values, layer);
-  if (with_tokens(queries).shape[1] != keys.shape[1]) {
-    fail("queries: shape is ", shape_text(queries), ", but must be [query_heads, ", keys.shape[1],
-         ", ", layer.options.head_dim, "], as the keys have that many tokens");
-  }
-  check_out(out, queries, layer);
-  check_scale(scale, "extend");
-  return {with_tokens(queries), sides, scale, {}, with_tokens(out), {}};
-}
-
 void check_held(const KvLayer& layer, const kv::TokenRange& needed, const char* call) {
   const kv::TokenRange lost = needed.within(layer.dropped());
   if (lost.empty()) return;
   fail(call, ": it needs token ", lost.first, ", but window_tokens has dropped tokens ",
        layer.dropped().first, " to ", layer.dropped().end - 1);
+}
+
+/// The request as `kv::attend` and `kv::extend` take it.
+KvRequest checked(const KvLayer& layer, KvRequest request) {
+  const ConstView& queries = request.queries;
+  const bool has_new_tokens = request.keys.rank != 0 || request.values.rank != 0;
+  const char* const call = has_new_tokens ? "extend" : "attend";
+  has_new_tokens ? check_observed_queries(queries, layer, call)
+                 : check_queries(queries, layer, kAnyFinite);
+  const std::int64_t count = with_tokens(queries).shape[1];
+  if (has_new_tokens) {
+    check_new_tokens(request.keys, request.values, layer);
+    if (count != request.keys.shape[1]) {
+      fail("queries: shape is ", shape_text(queries), ", but must be [query_heads, ",
+           request.keys.shape[1], ", ", layer.options.head_dim,
+           "], as the keys have that many tokens");
+    }
+    if (!request.is_causal) fail("extend: is_causal is off, but new tokens are causal");
+  }
+  check_out(request.out, queries, layer);
+  request.log_sum_exp = checked_log_sum_exp(request.log_sum_exp, queries, request.out);
+  check_scale(request.scale, call);
+
+  const std::int64_t tokens = layer.tokens + (has_new_tokens ? count : 0);
+  if (request.is_causal && !has_new_tokens && tokens == 0) fail("attend: the cache is empty");
+  if (request.is_causal && count > tokens)
+    fail("queries: they are of ", count, " tokens, but the cache has ", tokens, "; append first");
+  if (request.ranges && std::ssize(*request.ranges) != count)
+    fail("ranges: there are ", request.ranges->size(), ", but the queries are of ", count,
+         " tokens");
+  const KvRange all = request.range.value_or(KvRange{0, tokens});
+  check_range(all, tokens);
+  for (const KvRange& range : request.ranges.value_or(std::span(&all, 1))) {
+    check_range(range, tokens);
+    if (has_new_tokens || queries.size() == 0) continue;  // A window keeps what new tokens see.
+    const std::int64_t oldest = request.is_causal ? layer.window_of(tokens - count).first : 0;
+    check_held(layer, {std::max({range.first, all.first, oldest}), std::min(range.end, all.end)},
+               call);
+  }
+  request.out = with_tokens(request.out);
+  request.queries = with_tokens(queries);
+  return request;
 }
 
 std::unique_ptr<KvLayer> loaded(const KvLayer& old, const Source& source) {
@@ -197,20 +218,21 @@ KvCache KvCache::fork() const {
   return copy;
 }
 
-void KvCache::extend(const ConstView& queries, const ConstView& keys, const ConstView& values,
-                     double scale, const View& out) {
-  const kv::ExtendCall call = checked_extend(*layer_, queries, {keys, values}, scale, out);
-  queries.size() > 0 ? kv::extend(*layer_, call) : append(keys, values);
+void KvCache::attend(const KvRequest& request) {
+  const KvRequest call = checked(*layer_, request);
+  if (call.keys.rank != 0)
+    return call.queries.size() > 0 ? kv::extend(*layer_, call) : append(call.keys, call.values);
+  if (call.queries.size() > 0) kv::attend(*layer_, call, kv::retention_for(call.queries.shape[1]));
 }
 
-void KvCache::extend_within(const ConstView& queries, const ConstView& keys,
-                            const ConstView& values, double scale, std::span<const KvRange> ranges,
-                            const View& out, const View& log_sum_exp) {
-  kv::ExtendCall call = checked_extend(*layer_, queries, {keys, values}, scale, out);
-  check_ranges(ranges, queries, tokens() + keys.shape[1]);
-  call.ranges = ranges;
-  call.log_sum_exp = checked_log_sum_exp(log_sum_exp, queries, out);
-  queries.size() > 0 ? kv::extend(*layer_, call) : append(keys, values);
+void KvCache::attend_part(const ConstView& queries, double scale, std::int64_t first_token,
+                          std::int64_t token_count, const View& out, const View& log_sum_exp) {
+  check_tokens(first_token, token_count, tokens());
+  attend({.queries = queries,
+          .scale = scale,
+          .out = out,
+          .range = KvRange{first_token, first_token + token_count},
+          .log_sum_exp = log_sum_exp});
 }
 
 void KvCache::append(const ConstView& keys, const ConstView& values) {
@@ -224,54 +246,6 @@ void KvCache::append(const ConstView& keys, const ConstView& values) {
 void KvCache::observe(const ConstView& queries) {
   check_observed_queries(queries, *layer_, "observe");
   layer_->statistics.observe(layer_->format, layer_->threads, with_tokens(queries));
-}
-
-void KvCache::attend(const ConstView& queries, double scale, const View& out) {
-  attend_part(queries, scale, 0, tokens(), out, {});
-}
-
-void KvCache::attend_part(const ConstView& queries, double scale, std::int64_t first_token,
-                          std::int64_t token_count, const View& out, const View& log_sum_exp) {
-  check_queries(queries, *layer_, kAnyFinite);
-  check_out(out, queries, *layer_);
-  const View sums = checked_log_sum_exp(log_sum_exp, queries, out);
-  check_scale(scale, "attend");
-  if (tokens() == 0) fail("attend: the cache is empty");
-  check_tokens(first_token, token_count, tokens());
-  const std::int64_t count = with_tokens(queries).shape[1];
-  const kv::AttentionCall call = {.name = "attend",
-                                  .queries = with_tokens(queries),
-                                  .scale = scale,
-                                  .range = {first_token, first_token + token_count},
-                                  .out = with_tokens(out),
-                                  .log_sum_exp = sums,
-                                  .retention = kv::retention_for(count)};
-  if (count > tokens())
-    fail("queries: they are of ", count, " tokens, but the cache has ", tokens(), "; append first");
-  if (queries.size() == 0) return;
-  check_held(*layer_, call.range.within({layer_->window_of(tokens() - count).first, tokens()}),
-             "attend");
-  kv::attend(*layer_, call);
-}
-
-void KvCache::attend_within(const ConstView& queries, double scale, std::span<const KvRange> ranges,
-                            const View& out, const View& log_sum_exp) {
-  check_queries(queries, *layer_, kAnyFinite);
-  check_out(out, queries, *layer_);
-  const View sums = checked_log_sum_exp(log_sum_exp, queries, out);
-  check_scale(scale, "attend");
-  check_ranges(ranges, queries, tokens());
-  for (const auto [first, end] : ranges) check_held(*layer_, {first, end}, "attend");
-  if (queries.size() == 0) return;
-  kv::attend(*layer_, {.name = "attend",
-                       .queries = with_tokens(queries),
-                       .scale = scale,
-                       .range = kv::hull_of(ranges),
-                       .own_ranges = ranges,
-                       .is_causal = false,
-                       .out = with_tokens(out),
-                       .log_sum_exp = sums,
-                       .retention = kv::retention_for(std::ssize(ranges))});
 }
 
 void KvCache::read(std::int64_t first_token, const View& keys, const View& values) {

@@ -89,7 +89,7 @@ SPANSTEP_INLINE void round_run(const float* run, std::int64_t count, std::int64_
     });
   }
 
-  // Equal values all round the same way, and the iteration magnifies the change in length. The
+  // Equal values all round the same way, and orthogonalizing magnifies the change in length. The
   // unit that fits the integers best restores it.
 #pragma GCC unroll 4
   for (int j = 0; j < kWidth; ++j) {
@@ -119,8 +119,6 @@ void pack(const Matrix& matrix, bool of_rows, const Packed& out, const Region& r
           map_patch(from, to, 0, 0,
                     [](V x, std::int64_t, std::int64_t) SPANSTEP_LAMBDA { return x; });
         }
-        if (start + k != line) continue;
-        for (std::int64_t i = 0; i < kPatch; ++i) *element(to, i, i) -= out.identity;
       }
       if (depth % 2 != 0) std::memset(run + depth * kPatch, 0, kPatch * sizeof(float));
       round_run(run, pairs_in_run(out, start), start + line, pairs_of(out, start, line),
@@ -209,48 +207,29 @@ SPANSTEP_INLINE void accumulate_integer_tile(const IntegerPass& pass) {
   }
 }
 
-/// With A = sI + a and B = tI + b, the integers give ab. This sets a patch to the rest of AB, which
-/// is tA + sb.
-void start_patch(const Product& p, float s, float t, std::int64_t row, std::int64_t column) {
-  const Matrix b = p.b;
-  const V diagonal = splat(row == column ? t : 0);
-  map_patch(p.a, p.out, row, column, [&](V a, std::int64_t i, std::int64_t j) SPANSTEP_LAMBDA {
-    const V term = hn::Mul(a, splat(t));
-    if (s == 0) return term;
-    const V whole = load(element(b, row + i, column + j));
-    return hn::MulAdd(hn::NegMulAdd(identity_row(i, j), diagonal, whole), splat(s), term);
-  });
-}
-
 template <bool kVnni>
 void multiply_packed(const Product& p, const Packed& a, const Packed& b, const Region& region) {
   assert_valid(p, region);
   SPANSTEP_ASSERT(p.lower == Lower::neither && !p.adds && a.depth == p.depth && b.depth == p.depth);
-  const bool has_identity = a.identity != 0 || b.identity != 0;
   for (std::int64_t start = 0; start < p.depth; start += kRun) {
     const std::int64_t end = least(start + kRun, p.depth);
     const auto tile = [&]<int kPatches>(std::int64_t row, std::int64_t column) SPANSTEP_LAMBDA {
       for (std::int64_t j = column; j < column + kPatches * kPatch; j += kPatch) {
         if (end == p.depth && p.addend.data != nullptr) fetch_patch(p.addend, row, j);
         if (end == p.depth && p.symmetric) fetch_patch(p.out, j, row);
-        if (start > 0) continue;
-        // What the next tile begins with.
-        fetch_patch(p.out, row + kPatch, j);
-        if (!has_identity) continue;
-        fetch_patch(p.a, row + kPatch, j);
-        if (a.identity != 0) fetch_patch(p.b, row + kPatch, j);
-        start_patch(p, a.identity, b.identity, row, j);
+        if (start == 0) fetch_patch(p.out, row + kPatch, j);  // What the next tile begins with.
       }
       accumulate_integer_tile<kVnni, kPatches>({pairs_of(a, start, row), pairs_of(b, start, column),
                                                 units_of(a, start, row), units_of(b, start, column),
                                                 element(p.out, row, column), p.out.stride,
-                                                pairs_in_run(a, start), start > 0 || has_identity});
+                                                pairs_in_run(a, start), start > 0});
       for (std::int64_t j = column; j < column + kPatches * kPatch; j += kPatch)
         end_pass(p, row, j, end, p.depth);
     };
     for_each_tile(p, region, tile);
   }
-  // One packing of a square serves as its rows and as its columns, so they must be equal.
+  // The two units of an entry and of its mirror image are applied in opposite orders. This makes
+  // the patches on the diagonal as symmetric as the rest.
   const std::int64_t end = p.symmetric ? least(region.row_end, region.column_end) : 0;
   for (std::int64_t i = most(region.row, region.column); i < end; ++i) {
     for (std::int64_t j = i - i % kPatch; j < i; ++j) *element(p.out, j, i) = *element(p.out, i, j);

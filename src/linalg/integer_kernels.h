@@ -13,14 +13,13 @@ namespace spanstep::internal::kernels {
 inline constexpr std::int64_t kRun = 256;
 static_assert(kStretch % kRun == 0);
 
-/// An operand in integers, less a multiple of the identity: that would take most of their range.
+/// An operand in integers.
 struct Packed {
   /// [run][patch of lines][pair along the depth][line], with two int16 in each.
   std::int32_t* pairs = nullptr;
-  float* units = nullptr;  ///< [run][line]: what an integer 1 stands for.
-  std::int64_t lines = 0;  ///< With padding.
-  std::int64_t depth = 0;  ///< Without.
-  float identity = 0;
+  float* units = nullptr;       ///< [run][line]: what an integer 1 stands for.
+  std::int64_t lines = 0;       ///< With padding.
+  std::int64_t depth = 0;       ///< Without.
   std::int64_t first_line = 0;  ///< A product may take the lines from here on as its operand.
 };
 

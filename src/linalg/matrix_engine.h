@@ -24,8 +24,6 @@ inline void scale_thin(const kernels::Scaling& s, const kernels::Region& region)
 /// run(count, cost, body), which calls body(task) for each task.
 template <class Runner>
 struct MatrixEngine {
-  static constexpr bool kInIntegers = false;
-
   const Runner& runner;
 
   void multiply(const kernels::Product& product, std::int64_t rows, std::int64_t columns) const {

@@ -1,4 +1,4 @@
-// The Newton-Schulz iteration as a series of products, whoever computes them.
+// The Newton-Schulz iteration as a series of products.
 //
 // It works on the tall form Y of a piece, where a step is Y <- Y Z with Z = aI + bG + cG^2 and
 // G = Y^T Y. For a long matrix, several steps in a row stay on the small side (Dao et al.'s Gram
@@ -11,7 +11,6 @@
 #include <utility>
 
 #include "exec/grid.h"
-#include "linalg/integer_kernels.h"
 #include "linalg/padding.h"
 #include "spanstep/rules.h"
 
@@ -24,18 +23,10 @@ struct Iteration {
 
   std::int64_t steps = 0;
   std::span<const NsStep> polynomials = {};  ///< The last one repeats.
-  Arithmetic arithmetic = Arithmetic::f32;
-  NsNormalization normalization = NsNormalization::frobenius;
+  bool rounds_to_bf16 = false;               ///< Wherever PyTorch's original does.
+  bool by_schatten4 = false;   ///< That norm divides Y first, in place of Frobenius's.
   bool may_stay_small = true;  ///< Allows the Gram iteration.
 };
-
-/// Below this short side, packing costs more than integer products save.
-inline constexpr std::int64_t kLeastIntegerSide = 96;
-
-constexpr bool takes_integers(const Iteration& iteration, const Extents& piece) {
-  return iteration.arithmetic == Arithmetic::i16 &&
-         std::min(piece[1], piece[2]) >= kLeastIntegerSide;
-}
 
 /// In the units of `Threads::run`, for one piece of [1, rows, columns].
 inline std::int64_t iteration_cost(const Iteration& iteration, const Extents& piece) {
@@ -47,7 +38,7 @@ inline std::int64_t iteration_cost(const Iteration& iteration, const Extents& pi
 
 /// The scratch of one piece.
 struct PieceScratch {
-  PieceScratch(Arena& arena, const Iteration& iteration, const Extents& piece) {
+  PieceScratch(Arena& arena, const Extents& piece) {
     const auto [small, large] = std::minmax(piece[1], piece[2]);
     // No piece needs more than a larger one, as a tile at the edge gets the room of a whole tile.
     const std::int64_t area =
@@ -59,20 +50,12 @@ struct PieceScratch {
     for (float*& array : squares) array = arena.take<float>(padded(small) * padded_stride(small));
     row_factors = arena.take<float>(padded(piece[1]));
     partials = arena.take<double>(Tiling::most_boxes(small * large));
-    if (!takes_integers(iteration, piece)) return;
-    for (kernels::Packed& operand : packed) {
-      const std::int64_t lines = padded(&operand == &packed.back() ? large : small);
-      operand.pairs = arena.take<std::int32_t>(lines * padded(small) / 2);
-      operand.units = arena.take<float>(std::max(lines * divide_up(small, kernels::kRun),
-                                                 padded(small) * divide_up(lines, kernels::kRun)));
-    }
   }
 
   std::array<float*, 2> wholes = {};  ///< Each holds the piece, either way round.
   std::array<float*, 4> squares = {};
   float* row_factors = nullptr;
   double* partials = nullptr;
-  std::array<kernels::Packed, 5> packed = {};  ///< Room for each square, then for a whole.
 };
 
 /// `Engine` has the calls of `MatrixEngine`.
@@ -80,7 +63,8 @@ template <class Engine>
 class NewtonSchulz {
  public:
   /// Y is `height` by `side`, in `scratch.wholes[0]`.
-  NewtonSchulz(Engine& engine, const PieceScratch& scratch, std::int64_t height, std::int64_t side)
+  NewtonSchulz(const Engine& engine, const PieceScratch& scratch, std::int64_t height,
+               std::int64_t side)
       : engine_(engine),
         height_(height),
         side_(side),
@@ -95,8 +79,8 @@ class NewtonSchulz {
   /// Returns the result, which is in one of the two wholes. `norm_added` joins the Schatten 4-norm.
   kernels::Matrix run(const Iteration& iteration, double norm_added) {
     norm_added_ = norm_added;
-    const bool rounds = iteration.arithmetic == Arithmetic::bf16;
-    bool normalizes = iteration.normalization == NsNormalization::schatten4;
+    const bool rounds = iteration.rounds_to_bf16;
+    bool normalizes = iteration.by_schatten4;
     if (normalizes && (rounds || iteration.steps == 0)) {
       const auto factor = static_cast<float>(measure_gram());
       engine_.scale({.out = y_, .in = y_, .factor = factor, .round_bf16 = rounds}, height_, side_);
@@ -122,13 +106,7 @@ class NewtonSchulz {
   [[nodiscard]] std::int64_t small_steps(const Iteration& iteration, std::int64_t step) const {
     if (!iteration.may_stay_small || 2 * height_ <= 3 * side_) return 1;
     // Float32's errors matter most in the first steps, where they can make G indefinite.
-    if (!Engine::kInIntegers) return step == 0 ? 2 : 3;
-    // Q is a multiple of the identity plus a rest, and only the rest is rounded to integers. Their
-    // error grows with that multiple, the product of the steps' first coefficients. So only a first
-    // run whose multiple stays small may be three steps long.
-    constexpr double kLargestIdentity = 50;
-    const double identity = iteration.at(0)[0] * iteration.at(1)[0] * iteration.at(2)[0];
-    return step == 0 && std::abs(identity) < kLargestIdentity ? 3 : 2;
+    return step == 0 ? 2 : 3;
   }
 
   [[nodiscard]] kernels::Product gram(const kernels::Matrix& out) const {
@@ -226,7 +204,7 @@ class NewtonSchulz {
     std::swap(y_, next_y_);
   }
 
-  Engine& engine_;
+  const Engine& engine_;
   std::int64_t height_;
   std::int64_t side_;
   kernels::Matrix y_;

@@ -10,17 +10,22 @@ using namespace internal;
 std::string Optimizer::describe() const {
   const Catalog& catalog = registry_->catalog;
   Json::Array groups;
-  for (const Group& group : catalog.groups)
+  Json::Array pairs;
+  for (const Group& group : catalog.groups) {
+    if (group.partner) pairs.push_back({std::uint64_t{groups.size()}});
     groups.push_back(rule_json(group.rule, group.precision));
+  }
   Json::Array params;
-  for (const Parameter& param : catalog.params) {
-    const View& weights = param.binding.weights;
+  for (const ParamId id : this->params()) {
+    const Parameter& param = catalog.param(id);
+    const View& weights = param.weights();
     Json::Array shape;
-    for (const std::int64_t side : param.folding.shape()) shape.push_back({side});
+    for (const std::int64_t side : param.places.folding().shape()) shape.push_back({side});
     Json::Array seen_as;
     for (int axis = 0; axis < weights.rank; ++axis) seen_as.push_back({weights.shape[axis]});
     params.push_back(
-        {Json::Object{{"name", {param.name}},
+        {Json::Object{{"id", {static_cast<std::int64_t>(id)}},
+                      {"name", {param.name}},
                       {"group", {std::uint64_t{param.group}}},
                       {"shape", {shape}},
                       {"seen_as", {seen_as}},
@@ -32,6 +37,7 @@ std::string Optimizer::describe() const {
                       {"isa", {std::string(name_of(catalog.isa))}},
                       {"options", to_json(fields_of(bindable(catalog.options)))}};
   all["groups"] = {std::move(groups)};
+  all["matrix_groups"] = {std::move(pairs)};
   all["params"] = {std::move(params)};
   return Json{std::move(all)}.dump();
 }

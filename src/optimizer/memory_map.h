@@ -15,43 +15,43 @@ class MemoryMap {
  public:
   explicit MemoryMap(const Catalog& catalog) : catalog_(catalog) {}
 
-  /// For the catalog's last parameter. Throws, with nothing changed, if its memory is taken.
-  void add();
-  void move_weights(std::size_t param);
-  /// After the first, the second allocates nothing for a state of so many tensors.
-  void make_room_for_state(std::size_t param, std::size_t tensors);
-  void move_state(std::size_t param);
-  /// Its gradient or its output has changed.
-  void rebind(std::size_t param);
+  /// Forgets the slots that removals have emptied, and makes room for new ones.
+  void resize();
+  /// Takes in where a parameter lies now.
+  void update(const Parameter& param);
   void set_scratch(std::span<std::byte> scratch);
 
-  /// Throws if one of the parameter's views lies on weights, state or scratch.
-  void check(std::size_t param);
+  /// These three throw if one of a parameter's views lies on weights, state or scratch. A new
+  /// parameter may lie on weights while some are being moved.
+  void check_new(const Parameter& param) const { check_views(param, !weights_moved_); }
+  void check(const Parameter& param);
   void check_all();
-  /// The same for any view, against the other parameters alone.
-  void check_free(const ConstView& view, std::string_view role, std::size_t param,
-                  bool against_weights) const;
+  /// The same for any view, against all parameters but `param`.
+  void check_free(const ConstView& view, std::string_view role, const Parameter& param,
+                  bool against_weights = true) const;
   /// For a step of all: throws if an output lies on another, or on another's gradient.
-  void check_outputs(bool even_without_gradient);
+  void check_outputs();
 
  private:
   struct Record {
-    RangeIndex::Handle weights;
-    std::vector<RangeIndex::Handle> state;
+    std::optional<ParamId> id = {};
+    View weights = {};
+    RangeIndex::Handle output = {};
+    std::vector<RangeIndex::Handle> written = {};  ///< The weights, then each tensor of the state.
     std::uint64_t checked_at = 0;
   };
 
-  void check_views(std::size_t param, bool against_weights) const;
+  void check_views(const Parameter& param, bool against_weights) const;
 
   const Catalog& catalog_;
-  RangeIndex index_;  ///< Of weights and state.
-  std::vector<Record> records_;
+  RangeIndex written_;
+  RangeIndex outputs_;
+  std::vector<Record> records_;  ///< By slot.
   ConstView scratch_;
-  std::uint64_t revision_ = 1;  ///< Of those three.
+  std::uint64_t revision_ = 1;  ///< Rises when weights, state or scratch move.
   bool weights_moved_ = false;
   bool all_checked_ = true;
   bool outputs_checked_ = true;
-  std::vector<RangeIndex::Entry> sorted_;  ///< Has room for every output and gradient.
 };
 
 }  // namespace spanstep::internal

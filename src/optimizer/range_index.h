@@ -16,8 +16,7 @@ class RangeIndex {
   struct Entry {
     int size_bits = 0;  ///< The size is below 2 to this power.
     AddressRange range = {};
-    std::size_t param = 0;
-    bool is_state = false;
+    std::size_t owner = 0;
 
     bool operator<(const Entry& other) const {
       return std::tie(size_bits, range.begin) < std::tie(other.size_bits, other.range.begin);
@@ -25,29 +24,31 @@ class RangeIndex {
   };
   using Handle = std::multiset<Entry>::const_iterator;
 
-  Handle add(const AddressRange& range, std::size_t param, bool is_state) {
-    return entries_.insert({size_bits(range), range, param, is_state});
+  Handle add(const AddressRange& range, std::size_t owner) {
+    return entries_.insert({size_bits(range), range, owner});
   }
+  void erase(Handle handle) { entries_.erase(handle); }
 
-  /// These two allocate nothing, and keep handles valid.
-  void take_all(RangeIndex& other) { entries_.merge(other.entries_); }
-  void move(Handle& handle, const AddressRange& range) {
+  /// Allocates nothing. Returns whether the range was another.
+  bool move(Handle& handle, const AddressRange& range) {
+    if (handle->range.begin == range.begin && handle->range.end == range.end) return false;
     auto node = entries_.extract(handle);
-    node.value().size_bits = size_bits(range);
-    node.value().range = range;
+    node.value() = {size_bits(range), range, node.value().owner};
     handle = entries_.insert(std::move(node));
+    return true;
   }
 
-  /// Calls `visit(entry)` for each that meets `range`. Returns how many it looked at.
+  /// Calls `visit(owner)` for each that meets `range`. Returns how many it looked at.
   template <class Visit>
   std::int64_t for_each_meeting(const AddressRange& range, Visit visit) const {
     std::int64_t seen = 0;
-    for (auto entry = entries_.begin(); entry != entries_.end();) {
+    // Empty ranges have a size of 0 bits, and meet nothing.
+    for (auto entry = entries_.lower_bound({1}); entry != entries_.end();) {
       const int bits = entry->size_bits;
       entry = entries_.lower_bound({bits, {range.begin - (std::int64_t{1} << bits) + 1}});
       for (; entry != entries_.end() && entry->size_bits == bits && entry->range.begin < range.end;
            ++entry, ++seen) {
-        if (entry->range.meets(range)) visit(*entry);
+        if (entry->range.meets(range)) visit(entry->owner);
       }
       entry = entries_.lower_bound({bits + 1, {std::numeric_limits<std::int64_t>::min()}});
     }

@@ -2,50 +2,67 @@
 
 #include <cmath>
 
+#include "base/names.h"
 #include "engine/options.h"
 #include "engine/step.h"
 
 namespace spanstep::internal {
 
-void Stepper::make_room_for(std::size_t params) {
-  make_room(sums_, params);
-  make_room(stats, params);
+using Use = Places::Use;
+
+void Stepper::catch_up() {
+  if (bound_.size() != catalog_.params.size()) needs_.reset();
+  bound_.resize(catalog_.params.size());
+  sums_.resize(bound_.size());
+  memory.resize();
+  catalog_.take_changes([this](Parameter& param) {
+    memory.update(param);
+    const Group& group = catalog_.group_of(param);
+    BoundParam fresh(group.rule, group.precision, param.places.binding(), param.state.tensors());
+    fresh.id = param.id;
+    fresh.slot = param.slot;
+    fresh.identity = hash_name(param.name);
+    BoundParam& known = bound_[param.slot];
+    if (known.id != fresh.id || known.scratch != fresh.scratch) needs_.reset();
+    known = fresh;
+  });
 }
 
-void Stepper::add(const Rule& rule, const ConstView& weights) {
-  sums_.emplace_back();
-  stats.emplace_back();
-  if (catalog_.execution->is_sharded()) needs_.reset();
-  if (needs_) needs_->add(rule, weights);
-}
-
-void Stepper::change(const Rule& before, const Rule& after, const ConstView& weights) {
-  const RuleDefinition& definition = definition_of(after);
-  const Sides sides = sides_of(weights);
-  if (weights.size() > 0 && definition.scratch(before, sides) != definition.scratch(after, sides))
-    needs_.reset();
+std::span<BoundParam> Stepper::find_weights(const Parameter* only) {
+  const std::size_t first = only == nullptr ? 0 : only->slot;
+  const std::size_t count = only == nullptr ? catalog_.params.size() : 1;
+  for (const auto& param : std::span(catalog_.params).subspan(first, count)) {
+    if (param->places.locate) {
+      const auto [weights, gradient] = param->places.locate();
+      catalog_.bind(*param, Use::weights, weights, true);
+      catalog_.bind(*param, Use::gradient, gradient.view, gradient.writable);
+    }
+    if (!param->places.is_plain())
+      param->places.exchange(Use::weights, Direction::from_view, catalog_.isa);
+  }
+  catch_up();
+  return std::span(bound_).subspan(first, count);
 }
 
 ScratchNeeds Stepper::needs() const {
-  if (needs_) return *needs_;
   ScratchNeeds result;
-  for (const Parameter& param : catalog_.params)
-    result.add(catalog_.group_of(param).rule, param.binding.weights);
+  for (const auto& param : catalog_.params)
+    result.add(catalog_.group_of(*param).rule, param->weights());
   for (const Shard& shard : catalog_.execution->shards()) {
-    if (shard.rank != catalog_.execution->rank()) continue;
-    const Parameter& param = catalog_.params[shard.param];
-    result.add(catalog_.group_of(param).rule, shard.of(param.binding.weights), &shard);
+    if (shard.rank != catalog_.execution->rank) continue;
+    const Parameter& param = *catalog_.params[shard.param];
+    result.add(catalog_.group_of(param).rule, shard.of(param.weights()), &shard);
   }
   return result;
 }
 
-void Stepper::set_scratch(std::span<std::byte> memory) {
-  if (!memory.empty()) {
-    needs().check(memory, threads.workers());
+void Stepper::set_scratch(std::span<std::byte> bytes) {
+  if (!bytes.empty()) {
+    needs().check(bytes, threads.workers());
     own_scratch_ = {};
   }
-  host_scratch_ = memory;
-  bindings_.memory().set_scratch(memory);
+  host_scratch_ = bytes;
+  memory.set_scratch(bytes);
 }
 
 void Stepper::reserve_scratch() {
@@ -62,21 +79,42 @@ StepContext Stepper::context_for(const StepOptions& step) const {
 }
 
 void Stepper::zero_grad() {
-  bindings_.ready_for_zeros();
+  for (const BoundParam& bound : find_weights()) {
+    owner_of(bound).places.check_gradient_writable();
+    if (bound.is_sparse) catalog_.note_change(bound.slot);  // It points to the sums of the rows.
+  }
+  catch_up();
+  memory.check_all();
   reserve_scratch();
-  zero_gradients(context_for({}), bindings_.bound());
-  for (const BoundParam& param : bindings_.bound())
-    bindings_.write_back(param.id, Bindings::Use::gradient);
+  zero_gradients(context_for({}), bound_);
+  for (const auto& param : catalog_.params)
+    param->places.exchange(Use::gradient, Direction::to_view, catalog_.isa);
+}
+
+void Stepper::ready_to_move(std::span<BoundParam> chosen) {
+  for (BoundParam& bound : chosen) {
+    Parameter& param = owner_of(bound);
+    // If it is divided, another rank's gradient may move it.
+    if (bound.is_idle() && param.state.is_whole()) continue;
+    if (param.state.lacks_count()) param.state.check_count(*bound.rule, param.name);
+    if (param.places.is_plain()) continue;
+    param.places.check_bound();
+    if (param.places.binding().output.rank > 0 && param.state.has_average_in(param.weights())) {
+      fail(Subject{"weights", param.name},
+           ": they hold their average, and a step with an output cannot turn them back");
+    }
+    param.places.read_gradient(bound, catalog_.isa);
+  }
 }
 
 StepReport Stepper::inspect(const StepContext& context, std::span<BoundParam> work, bool guards) {
   measure_gradients(context, work, true);
-  GuardResult guard = judge_gradients(work, context.settings.grad_scale);
-  catalog_.execution->combine(guard);
-  StepReport result = {.grad_norm = std::sqrt(guard.squared_norm) * context.settings.grad_scale};
-  if (guards && guard.is_bad()) {
-    result.bad_param = ParamId(guard.bad_param);
-    result.bad_param_name = catalog_.params[guard.bad_param].name;
+  Sums sums = judge_gradients(work, context.settings.grad_scale);
+  catalog_.execution->combine({&sums, 1});
+  StepReport result = {.grad_norm = std::sqrt(sums.gradient) * context.settings.grad_scale};
+  if (guards && sums.is_bad()) {
+    result.bad_param = sums.bad_param;
+    result.bad_param_name = catalog_.param(sums.bad_param).name;
   }
   return result;
 }
@@ -86,48 +124,48 @@ StepReport Stepper::check_gradients(double grad_scale) {
   const Call call = {"check_gradients", fields_of(step)};
   catalog_.execution->begin(call, [&] {
     check("step", call.arguments);
-    bindings_.ready(bindings_.bound(), false);
+    for (BoundParam& bound : find_weights())
+      owner_of(bound).places.read_gradient(bound, catalog_.isa);
     reserve_scratch();
   });
   const StepContext context = context_for(step);
-  return inspect(context, catalog_.execution->work_for(context, bindings_.bound()), true);
+  return inspect(context, catalog_.execution->work_for(context, bound_), true);
 }
 
 void Stepper::record_stats(const StepContext& context, std::span<const BoundParam> chosen,
                            std::span<const BoundParam> work, double grad_scale) {
   if (chosen.empty()) return;
-  const std::span<StatSums> sums = std::span(sums_).subspan(chosen[0].id, chosen.size());
-  std::ranges::fill(sums, StatSums());
+  const std::span<Sums> sums = std::span(sums_).subspan(chosen[0].slot, chosen.size());
+  std::ranges::fill(sums, Sums());
   for (const BoundParam& part : work) {
-    sums_[part.id].gradient += part.squared_norm;
+    sums_[part.slot].gradient += part.squared_norm;
     for (int worker = 0; worker < threads.workers(); ++worker) {
       const kernels::ChangeSums* own = context.settings.changes.of(part, worker);
-      sums_[part.id].add({0, own->change, own->weights});
+      sums_[part.slot].add({0, own->change, own->weights});
     }
   }
   catalog_.execution->combine(sums);
   for (const BoundParam& whole : chosen) {
-    if (!catalog_.execution->steps(whole)) continue;
-    const StatSums& own = sums_[whole.id];
+    if (!whole.moves) continue;
+    const Sums& own = sums_[whole.slot];
     // Rounded, because the last digits of the sums depend on which worker took which task.
     const auto root = [&](double divisor) {
       return own.change == 0 ? 0 : static_cast<float>(std::sqrt(own.change / divisor));
     };
-    stats[whole.id] = {std::sqrt(own.gradient) * grad_scale,
-                       root(static_cast<double>(catalog_.params[whole.id].binding.weights.size())),
-                       root(own.weights)};
+    Parameter& param = owner_of(whole);
+    param.stats = {std::sqrt(own.gradient) * grad_scale,
+                   root(static_cast<double>(param.weights().size())), root(own.weights)};
   }
 }
 
 StepReport Stepper::step(std::optional<ParamId> only, StepOptions step) {
   Execution& execution = *catalog_.execution;
   const OptimizerOptions& options = catalog_.options;
-  std::span<BoundParam> chosen = bindings_.bound();
-  auto id = static_cast<std::int64_t>(only.value_or(ParamId(0)));
-  Call call = {only ? "step_param" : "step", fields_of(step)};
-  call.arguments.append({{"collect_stats", &step.collect_stats}, {"the parameter", &id}});
+  std::span<BoundParam> chosen;
+  Call call = {only ? "step_param" : "step", fields_of(step), only};
+  call.arguments.append({{"collect_stats", &step.collect_stats}});
   execution.begin(call, [&] {
-    if (only) chosen = chosen.subspan(catalog_.index_of(*only), 1);
+    const Parameter* const param = only ? &catalog_.param(*only) : nullptr;
     if (only && options.max_grad_norm) {
       fail(
           "step_param cannot honor max_grad_norm, which needs every gradient; unset it, and "
@@ -135,14 +173,16 @@ StepReport Stepper::step(std::optional<ParamId> only, StepOptions step) {
     }
     check("step", call.arguments);
     catalog_.check_undamaged();
-    bindings_.ready(chosen, true);
-    only ? bindings_.memory().check(id) : bindings_.memory().check_all();
-    if (!only) bindings_.memory().check_outputs(execution.is_sharded());
+    chosen = find_weights(param);
+    ready_to_move(chosen);
+    only ? memory.check(*param) : memory.check_all();
+    if (!only) memory.check_outputs();
     reserve_scratch();
   });
 
   StepContext context = context_for(step);
   last_report = {};
+  has_recalled = false;
   const std::span<BoundParam> work = execution.work_for(context, chosen);
   if (options.check_finite || options.max_grad_norm) {
     last_report = inspect(context, work, options.check_finite);
@@ -160,18 +200,18 @@ StepReport Stepper::step(std::optional<ParamId> only, StepOptions step) {
   }
 
   for (BoundParam& part : work) {
-    Parameter& param = catalog_.params[part.id];
-    if (!part.is_idle()) param.state.begin_step(param.binding, part);
+    if (!part.is_idle()) owner_of(part).state.begin_step(owner_of(part).weights(), part);
   }
   take_step(context, work);
   execution.publish(context);
   for (const BoundParam& whole : chosen) {
-    if (!execution.steps(whole)) continue;
-    Parameter& param = catalog_.params[whole.id];
+    if (!whole.moves) continue;
+    Parameter& param = owner_of(whole);
     param.state.end_step();
-    bindings_.write_back(
-        whole.id, param.binding.output.rank > 0 ? Bindings::Use::output : Bindings::Use::weights);
-    execution.param_changed(whole.id);
+    if (!param.places.is_plain()) {
+      const Use result = param.places.binding().output.rank > 0 ? Use::output : Use::weights;
+      param.places.exchange(result, Direction::to_view, catalog_.isa);
+    }
     ++last_report.stepped;
   }
   if (step.collect_stats) record_stats(context, chosen, work, step.grad_scale);

@@ -67,6 +67,7 @@ bool update(const Rule& rule, const View& weights, const ConstView& gradient, co
 
   BoundParam param(rule, options.precision, binding, state, options.shard);
   param.step = step - 1;
+  param.starting[StateLayout::kAverage] = step > 1 && param.average.data != nullptr;
   const std::span params(&param, 1);
   if (options.check_finite || options.part == 0)
     measure_gradients(context, params, options.check_finite);

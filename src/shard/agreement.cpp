@@ -1,7 +1,6 @@
 #include "shard/agreement.h"
 
 #include <bit>
-#include <utility>
 
 #include "base/names.h"
 #include "engine/definition.h"
@@ -64,7 +63,9 @@ void describe_fields(Sink& sink, const Fields& fields, const Owner&... owner) {
         is(target.names[target.get()]);
       } else if constexpr (std::is_same_v<Target, bool*>) {
         is(*target ? "true" : "false");
-      } else if constexpr (std::is_same_v<Target, std::optional<double>*>) {
+      } else if constexpr (std::is_same_v<Target, std::optional<bool>*>) {
+        is(!*target ? "not set" : **target ? "true" : "false");
+      } else if constexpr (requires { target->has_value(); }) {
         *target ? is(**target) : is("off");
       } else if constexpr (std::is_same_v<Target, std::array<double, 2>*>) {
         is((*target)[0], ", ", (*target)[1]);
@@ -82,53 +83,52 @@ void describe_fields(Sink& sink, const Fields& fields, const Owner&... owner) {
   }
 }
 
-/// Threads, instruction sets, layouts and gradients are each rank's own affair.
 template <class Sink>
-Sink describe_call(Sink sink, const Catalog& catalog, const Call& call) {
-  sink.state("spanstep is ", version());
-  sink.state("the call is ", call.name);
-  describe_fields(sink, call.arguments);
-  describe_fields(sink, shared_fields(bindable(catalog.options)));
-  return sink;
-}
-
-template <class Sink>
-Sink describe_group(Sink sink, const Catalog& catalog, std::size_t id) {
-  const Group& group = catalog.groups[id];
+void describe_group(Sink& sink, const Group& group, std::size_t id) {
   sink.state("group ", id, " is ", name_of(group.rule));
   describe_fields(sink,
                   fields_of(bindable(group.rule)).append_all(fields_of(bindable(group.precision))),
                   "group ", id, "'s ");
-  return sink;
 }
 
 template <class Sink>
-Sink describe_param(Sink sink, const Catalog& catalog, std::size_t id) {
-  const Parameter& param = catalog.params[id];
-  sink.state("parameter ", id, " is \"", param.name, "\", ", param.binding.weights, " in group ",
+void describe_param(Sink& sink, const Parameter& param) {
+  const std::size_t id = param.slot;
+  sink.state("parameter ", id, " is \"", param.name, "\", ", param.weights(), " in group ",
              param.group, ", after step ", param.state.steps());
   if (param.state.is_blank()) sink.state("parameter ", id, " has no state yet");
-  for (const Folding::Axis& axis : param.folding.axes()) {
+  for (const Folding::Axis& axis : param.places.folding().axes()) {
     sink.state("parameter ", id, " has an axis of ", axis.side, " that is folded into axis ",
                axis.into, " with the step ", axis.step);
   }
   for (const StateTensor& tensor : param.state.tensors().tensors())
     sink.state("parameter ", id, " has ", tensor.name,
                param.state.holds(tensor.name) ? "" : ", not yet started");
-  if (param.binding.output.rank > 0)
-    sink.state("parameter ", id, " has an output, ", param.binding.output);
-  return sink;
+  if (const View output = param.places.binding().output; output.rank > 0)
+    sink.state("parameter ", id, " has an output, ", output);
 }
 
-std::string transcript_of(const Catalog& catalog, const Call& call) {
-  Transcript all = describe_call(Transcript(), catalog, call);
+/// Threads, instruction sets, layouts and gradients are each rank's own affair.
+template <class Sink>
+Sink describe_call(const Catalog& catalog, const Call& call, const Parameter* only) {
+  Sink sink;
+  sink.state("spanstep is ", version());
+  sink.state("the call is ", call.name);
+  describe_fields(sink, call.arguments);
+  if (call.param) sink.state("the parameter is ", static_cast<std::int64_t>(*call.param));
+  describe_fields(sink, shared_fields(bindable(catalog.options)));
+  if (only != nullptr) {
+    sink.state("there are ", catalog.params.size(), " parameters");
+    describe_group(sink, catalog.group_of(*only), only->group);
+    describe_param(sink, *only);
+    return sink;
+  }
   for (std::size_t id = 0; id < catalog.groups.size(); ++id)
-    all = describe_group(std::move(all), catalog, id);
-  all.state("there are no more groups");
-  for (std::size_t id = 0; id < catalog.params.size(); ++id)
-    all = describe_param(std::move(all), catalog, id);
-  all.state("there are no more parameters");
-  return all.value;
+    describe_group(sink, catalog.groups[id], id);
+  sink.state("there are no more groups");
+  for (const auto& param : catalog.params) describe_param(sink, *param);
+  sink.state("there are no more parameters");
+  return sink;
 }
 
 /// The statement that holds position `at`.
@@ -138,34 +138,12 @@ const char* statement_at(const std::string& transcript, std::size_t at) {
 
 }  // namespace
 
-void Agreement::catch_up() {
-  while (groups_.size() < catalog_.groups.size()) {
-    groups_.push_back(0);
-    group_changed(groups_.size() - 1);
-  }
-  while (params_.size() < catalog_.params.size()) {
-    params_.push_back(0);
-    param_changed(params_.size() - 1);
-  }
-}
-
-void Agreement::group_changed(std::size_t id) {
-  if (id >= groups_.size()) return;
-  sum_ -= std::exchange(groups_[id], describe_group(Digest(), catalog_, id).value);
-  sum_ += groups_[id];
-}
-
-void Agreement::param_changed(std::size_t id) {
-  if (id >= params_.size()) return;
-  sum_ -= std::exchange(params_[id], describe_param(Digest(), catalog_, id).value);
-  sum_ += params_[id];
-}
-
-void Agreement::check(Collective& collective, const Call& call) const {
+void check_agreement(Collective& collective, const Catalog& catalog, const Call& call,
+                     const Parameter* only) {
   std::uint64_t first = 0;
   int dissenter = 0;
   collective.gather(
-      1, [&](std::size_t) { return describe_call(Digest{sum_}, catalog_, call).value; },
+      1, [&](std::size_t) { return describe_call<Digest>(catalog, call, only).value; },
       [&](int from, std::size_t, std::uint64_t digest) {
         if (from == 0) first = digest;
         if (dissenter == 0 && digest != first) dissenter = from;
@@ -173,7 +151,7 @@ void Agreement::check(Collective& collective, const Call& call) const {
   if (dissenter == 0) return;
   std::string message;
   collective.run([&] {
-    const std::string own = transcript_of(catalog_, call);
+    const std::string own = describe_call<Transcript>(catalog, call, only).value;
     const std::string a = collective.text_of(0, own);
     const std::string b = collective.text_of(dissenter, own);
     const std::size_t at = std::ranges::mismatch(a, b).in1 - a.begin();

@@ -40,14 +40,14 @@ struct Average {
   Scalar take = 1;
 };
 
-/// w <- w + (step * u + loss * w). The decay joins the update before the one rounding that matters:
-/// as a factor of its own, a small one would round to 1.
+/// w <- w + (step * u + decay * w). The decay joins the update before the one rounding that
+/// matters: as a factor of its own, a small one would round to 1.
 struct Descent {
-  /// For w <- (1 - decay) w - step_size u.
-  static constexpr Descent by(double step_size, double decay) { return {-step_size, -decay}; }
+  /// For w <- (1 - shrink) w - step_size u.
+  static constexpr Descent by(double step_size, double shrink) { return {-step_size, -shrink}; }
 
   Scalar step = 0;
-  Scalar loss = 0;
+  Scalar decay = 0;
 };
 
 /// The numbers of one step: those that every rule has, and a struct of the rule's own.

@@ -84,7 +84,7 @@ class Cursor {
   SPANSTEP_INLINE void set_work(V x) const { write(line_.work.start, DType::f32, x); }
 
   /// What weight decay adds to `w`.
-  [[nodiscard]] SPANSTEP_INLINE V decay(V w) const { return hn::Mul(w, splat(descent.loss)); }
+  [[nodiscard]] SPANSTEP_INLINE V decay(V w) const { return hn::Mul(w, splat(descent.decay)); }
 
   /// Adds `change` to the weights `w`.
   SPANSTEP_INLINE void move(V change, V w) const {
@@ -104,18 +104,23 @@ class Cursor {
     if (line_.average != nullptr) [[unlikely]] {
       // Not as keep * a + take * w, where float32 would round a decay such as 0.9999 by too much.
       char* start = in_state(line_.average, DType::f32);
-      expect(start + kBytesAhead, 4);
+      prefetch_at(start + kBytesAhead, 4);
       const V a = read(start, DType::f32);
       write(start, DType::f32,
             hn::MulAdd(hn::Sub(hn::Add(w, change), a), splat(line_.average_rate), a));
     }
-    if (dtype == DType::f32) {
+    if (kTypes == Types::mixed && line_.rounds_change) [[unlikely]] {
+      // The host's own sum would lose a small change. So it gets the way from its weights to those
+      // that a step in place would leave.
+      const V next = hn::Add(w, change);
+      if (has_master()) write(in_state(line_.master, DType::f32), DType::f32, next);
+      const V stored = round_to(weight_type(), has_master() ? next : dithered(weight_type(), next));
+      write(line_.target.start, dtype, hn::Sub(stored, read(line_.weights.start, weight_type())));
+    } else if (dtype == DType::f32) {
       write(line_.target.start, DType::f32, result);
     } else {
       if (has_master()) write(in_state(line_.master, DType::f32), DType::f32, result);
-      write(line_.target.start, dtype,
-            has_master() ? result
-                         : round_stochastic(dtype, result, hn::ShiftRight<16>(noise(0x68E31DA4))));
+      write(line_.target.start, dtype, has_master() ? result : dithered(dtype, result));
     }
   }
 
@@ -151,20 +156,20 @@ class Cursor {
   }
 
   /// These two ask the cache for the same place some lines further on, with so many moments.
-  SPANSTEP_INLINE void expect_inputs(std::int64_t lines, int moments) const {
-    expect(line_.gradient, gradient_type(), lines * line_.gradient.pitch);
-    expect_moments(moments, lines * line_.state_stride * size_of(moment_type()));
+  SPANSTEP_INLINE void prefetch_inputs(std::int64_t lines, int moments) const {
+    prefetch_at(line_.gradient, gradient_type(), lines * line_.gradient.pitch);
+    prefetch_moments(moments, lines * line_.state_stride * size_of(moment_type()));
   }
-  SPANSTEP_INLINE void expect_weights(std::int64_t lines, int moments) const {
-    expect(line_.weights, weight_type(), lines * line_.weights.pitch);
-    expect_moments(moments, lines * line_.state_stride * size_of(moment_type()));
+  SPANSTEP_INLINE void prefetch_weights(std::int64_t lines, int moments) const {
+    prefetch_at(line_.weights, weight_type(), lines * line_.weights.pitch);
+    prefetch_moments(moments, lines * line_.state_stride * size_of(moment_type()));
   }
 
   /// Asks the cache for the operands further along the line.
-  SPANSTEP_INLINE void expect_more(int moments) const {
-    expect(line_.gradient, gradient_type(), kBytesAhead);
-    expect(line_.weights, weight_type(), kBytesAhead);
-    expect_moments(moments, kBytesAhead);
+  SPANSTEP_INLINE void prefetch_ahead(int moments) const {
+    prefetch_at(line_.gradient, gradient_type(), kBytesAhead);
+    prefetch_at(line_.weights, weight_type(), kBytesAhead);
+    prefetch_moments(moments, kBytesAhead);
   }
 
   const Descent& descent;
@@ -187,16 +192,17 @@ class Cursor {
     return static_cast<char*>(tensor) + line_.state_start * size_of(dtype);
   }
 
-  SPANSTEP_INLINE void expect(const char* start, std::int64_t width) const {
+  SPANSTEP_INLINE void prefetch_at(const char* start, std::int64_t width) const {
     prefetch(start + index * width);
   }
-  SPANSTEP_INLINE void expect(const Run& run, DType dtype, std::int64_t bytes) const {
-    expect(run.start + bytes, kTypes == Types::mixed ? run.width : size_of(dtype));
+  SPANSTEP_INLINE void prefetch_at(const Run& run, DType dtype, std::int64_t bytes) const {
+    prefetch_at(run.start + bytes, kTypes == Types::mixed ? run.width : size_of(dtype));
   }
 
-  SPANSTEP_INLINE void expect_moments(int count, std::int64_t bytes) const {
+  SPANSTEP_INLINE void prefetch_moments(int count, std::int64_t bytes) const {
 #pragma GCC unroll 6
-    for (int k = 0; k < count; ++k) expect(state(k, moment_type()) + bytes, size_of(moment_type()));
+    for (int k = 0; k < count; ++k)
+      prefetch_at(state(k, moment_type()) + bytes, size_of(moment_type()));
   }
 
   /// 32 random bits a lane. The step's key makes each lane uniform, and independent of all other
@@ -204,6 +210,10 @@ class Cursor {
   [[nodiscard]] SPANSTEP_INLINE VU noise(std::uint32_t stream) const {
     const VU x = hn::Add(phases_, word(line_.noise_start + stream));
     return hn::Mul(hn::Xor(x, hn::ShiftRight<15>(x)), word(0x85EBCA6B));
+  }
+
+  [[nodiscard]] SPANSTEP_INLINE V dithered(DType dtype, V x) const {
+    return round_stochastic(dtype, x, hn::ShiftRight<16>(noise(0x68E31DA4)));
   }
 
   const Line& line_;

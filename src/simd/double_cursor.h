@@ -44,7 +44,7 @@ class DoubleCursor {
     write(line_.target.start, {}, hn::MulAdd(w, splat(line_.weight_share), change));
   }
   SPANSTEP_INLINE void apply(VD u, VD w) const {
-    move(hn::MulAdd(u, splat(descent.step), hn::Mul(w, splat(descent.loss))), w);
+    move(hn::MulAdd(u, splat(descent.step), hn::Mul(w, splat(descent.decay))), w);
   }
   SPANSTEP_INLINE void apply(VD u) const { apply(u, weights()); }
 
@@ -61,7 +61,7 @@ class DoubleCursor {
     is_whole() ? hn::StoreU(x, kD, to) : store_first_doubles(x, to, count_);
   }
 
-  SPANSTEP_INLINE void expect_more(int moments) const {
+  SPANSTEP_INLINE void prefetch_ahead(int moments) const {
     const std::int64_t ahead = index * 8 + kBytesAhead;
     prefetch(line_.gradient.start + ahead);
     prefetch(line_.weights.start + ahead);

@@ -17,14 +17,13 @@ enum class Types {
 
 SPANSTEP_INLINE Types types_of(const Block& block) {
   SPANSTEP_ASSERT(block.scalars != nullptr && block.lines > 0 && block.length > 0);
-  SPANSTEP_ASSERT(block.master == nullptr ||
-                  (size_of(block.weights.dtype) == 2 && !block.writes_change));
+  SPANSTEP_ASSERT(block.master == nullptr || size_of(block.weights.dtype) == 2);
   SPANSTEP_ASSERT(block.moment_type != DType::f64 ||
                   (block.weights.dtype == DType::f64 && block.gradient.dtype == DType::f64));
   if (block.moment_type == DType::f64) return Types::doubles;
   if (block.master != nullptr && block.weights.dtype == DType::bf16 &&
       block.gradient.dtype == DType::bf16 && block.moment_type == DType::f32 &&
-      block.changes == nullptr) {
+      block.changes == nullptr && !block.writes_change) {
     return Types::mastered;
   }
   if (block.weights.dtype != DType::f32 || block.target.dtype != DType::f32 ||
@@ -62,6 +61,7 @@ struct Line {
         state_stride(block.state_stride),
         state_start(line * state_stride),
         moment_type(block.moment_type),
+        rounds_change(block.writes_change && size_of(block.weights.dtype) == 2),
         changes(block.changes),
         grad_scale(block.scalars->grad_scale),
         descent(block.scalars->descent),
@@ -93,6 +93,7 @@ struct Line {
   std::int64_t state_stride;
   std::int64_t state_start;  ///< Elements from each state tensor's pointer to this line.
   DType moment_type;
+  bool rounds_change;  ///< The change is written, and is for half-precision weights.
   ChangeSums* changes;
   Scalar grad_scale;
   Descent descent;

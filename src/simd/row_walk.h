@@ -74,7 +74,7 @@ void along_rows(const Block& block, const Rule rule, const Rows& rows) {
     const RowFactors factors = applies ? rule.factors(totals, rows) : RowFactors();
     typename Rule::Sums sums;
     walk(types, ahead, 0, length, [&](const auto& at) SPANSTEP_LAMBDA {
-      at.expect_more(Rule::kMoments);
+      at.prefetch_ahead(Rule::kMoments);
       if (applies) move(rule, at.in(behind), lag > 0, splat(factors.a), splat(factors.b));
       if (measures) measure(rule, at, lag > 0, sums);
     });
@@ -96,7 +96,7 @@ void measure_across(const Block& block, const Rule rule, bool keeps, RowSums* to
     Line line(block, lane);
     for (std::int64_t column = lane; column < block.lines; column += kLanes, line.advance(kLanes)) {
       walk(types, line, 0, length, [&](const auto& at) SPANSTEP_LAMBDA {
-        at.expect_inputs(4 * kLanes, Rule::kMoments);
+        at.prefetch_inputs(4 * kLanes, Rule::kMoments);
         measure(rule, at, keeps, sums[at.index / kLanes]);
       });
     }
@@ -129,7 +129,7 @@ void across_rows(const Block& block, const Rule rule, const Rows& rows) {
     b[row] = factors.b;
   }
   walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
-    at.expect_weights(12, Rule::kMoments - 1);
+    at.prefetch_weights(12, Rule::kMoments - 1);
     move(rule, at, keeps, load(a + at.index), load(b + at.index));
   });
 }

@@ -143,8 +143,8 @@ TEST_CASE("a file of weights alone reports the state that it resets") {
   Uniform target(AdamW{});
   CHECK(target.optimizer.load(file, kWhole).left_out.empty());
   target.steps(9);
-  check_error([&] { target.optimizer.load(file); }, {"\"w\" has only weights", "option weights"},
-              ErrorCode::mismatch);
+  check_error([&] { target.optimizer.load(file, {.weights = false}); },
+              {"\"w\" has only weights", "option weights"}, ErrorCode::mismatch);
   const LoadReport report = target.optimizer.load(file, kWhole);
   REQUIRE(report.left_out.size() == 1);
   CHECK(report.left_out[0].reason.ends_with("its 9 steps was reset"));
@@ -161,10 +161,10 @@ TEST_CASE("PyTorch's state loads from beside its weights, with them or without")
   const GroupId group = network.optimizer.add_group(AdamW{.average_decay = 0.5});
   for (const char* name : {"fc.weight", "frozen.weight"}) network.add(group, name, {6, 11});
   const Values before = network.tensors[0].values();
-  CHECK(network.optimizer.load(foreign_file(tensors)).loaded == 2);
+  CHECK(network.optimizer.load(foreign_file(tensors), {.weights = false}).loaded == 2);
   CHECK(network.tensors[0].values() == before);
   CHECK(all_near(read(network.optimizer.state(ParamId(0))["exp_avg_sq"]), 3, 0));
-  network.optimizer.load(foreign_file(tensors), kWhole);
+  network.optimizer.load(foreign_file(tensors));
   CHECK(all_near(network.tensors[0].values(), 5, 0));
   tensors.emplace_back("norm.running_mean", 0);
   check_error([&] { network.optimizer.load(foreign_file(tensors)); }, {"\"norm.running_mean\""},

@@ -214,7 +214,8 @@ TEST_CASE("running out of memory at any allocation is a status, and changes noth
       REQUIRE(bool(everything() == before));
     }
   }
-  CHECK(text == std::string(R"({"changed":[],"left_out":[],"loaded":1,"metadata":{}})"));
+  CHECK(text ==
+        std::string(R"({"changed":[],"left_out":[],"loaded":1,"metadata":{},"weights":false})"));
   const Bytes bytes = everything().first;
   ok(spanstep_optimizer_load_memory(optimizer, bytes.data(), std::ssize(bytes),
                                     R"({"partial": true})"));

@@ -71,13 +71,20 @@ TEST_CASE("the stored checkpoint of version 1 loads whole") {
 TEST_CASE("state exported from torch.optim.AdamW and Muon loads and continues") {
   const std::vector<GoldenCase> cases = read_golden("torch_continued.safetensors");
   const std::array<std::pair<const char*, Rule>, 2> params = {
-      {{"conv.weight", AdamW{.lr = 0.01, .weight_decay = 0.01}}, {"fc.weight", Muon{.lr = 0.02}}}};
+      {{"conv.weight", AdamW{.lr = 0.01, .weight_decay = 0.01}},
+       {"fc.weight", Muon{.lr = 0.02, .ns_steps = 5}}}};
   Network network;
   for (std::size_t i = 0; i < 2; ++i) {
-    network.add(network.optimizer.add_group(params[i].second), params[i].first,
-                cases[i].tensors.at("start").shape);
-    write(network.tensors[2 * i].view, cases[i].tensors.at("start").values);
-    write(network.tensors[2 * i + 1].view, cases[i].tensors.at("grads").values);
+    const auto& start = cases[i].tensors.at("start");
+    const View weights = network.tensors.emplace_back(start.shape, start.values).view;
+    const View gradient =
+        network.tensors.emplace_back(start.shape, cases[i].tensors.at("grads").values).view;
+    const Shape shape = i == 0 ? Shape{4, 2, 3, 3} : start.shape;
+    network.optimizer.add_all(
+        std::array{NewParam{.group = network.optimizer.add_group(params[i].second),
+                            .name = params[i].first,
+                            .weights = {weights.data, DType::f32, shape},
+                            .gradient = {gradient.data, DType::f32, shape}}});
   }
   network.optimizer.load(SPANSTEP_TEST_DATA "/torch_state.safetensors");
   network.optimizer.step();

@@ -11,13 +11,14 @@ namespace {
 
 using namespace spanstep;
 
-TEST_CASE("weights load only if asked, and their absence or a clash of names is an error") {
+TEST_CASE(
+    "weights stay if told to, and their absence when demanded or a clash of names is an error") {
   Rig source({AdamW{}, {3}});
   source.advance(0, 1);
   Rig target(source.trial);
   check_error([&] { target.optimizer.load(saved(source.optimizer), {.weights = true}); },
               {"\"w\" has no weights"}, ErrorCode::mismatch);
-  target.optimizer.load(saved(source.optimizer, {.weights = true}));
+  target.optimizer.load(saved(source.optimizer, {.weights = true}), {.weights = false});
   CHECK(same_bits(target.weights.values(), target.trial.start()));
   CHECK(same_bits(state_of(target.optimizer), state_of(source.optimizer)));
 
@@ -57,7 +58,7 @@ TEST_CASE("metadata stays text, and an empty optimizer can read it") {
   ok(spanstep_optimizer_load_with(optimizer.get(), path.c_str(), R"({"weights": true})"));
   const char* report = nullptr;
   ok(spanstep_optimizer_load_report(optimizer.get(), &report));
-  CHECK(std::string_view(report).ends_with(metadata + "}"));
+  CHECK(std::string_view(report).ends_with(metadata + R"(,"weights":true})"));
   CHECK(Optimizer()
             .load(SPANSTEP_TEST_DATA "/checkpoint_v2.safetensors", {.partial = true})
             .metadata == Metadata{{"epoch", "3"}});

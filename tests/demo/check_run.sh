@@ -8,8 +8,9 @@ small=(--width 32 --layers 1 --context 16 --threads 1)
 
 "$demo" "${small[@]}" --steps 600 --plot "$work/new folder/loss.svg" | tee "$work/out"
 awk '/^rule / { table = 1; next }
-     /^byte frequencies/ { exit !(rows == 6 && worst < $4 - 0.3) }
-     table { ++rows; if (!($3 < worst)) worst = $3 }' "$work/out"
+     /^byte frequencies/ { holds = rows == 6 && worst < $4 - 0.3; exit }
+     table { ++rows; if (!($3 < worst)) worst = $3 }
+     END { exit !holds }' "$work/out"
 [ "$(grep -cE '^ +[2348] .* [-+][0-9.]+$' "$work/out")" -eq 4 ]
 grep -q rmnp "$work/new folder/loss.svg"
 "$demo" "${small[@]}" --steps 20 --plot "$work/one.svg" --rule lion --lr 2e-3 | grep -E '^lion +0.002 '
@@ -17,8 +18,8 @@ grep -q rmnp "$work/new folder/loss.svg"
 # A study that has lost its last runs repeats only those, and ends with the same losses.
 run_study() { "$study" "${small[@]}" --steps 20 --folder "$work/study" 2>"$work/progress" | cut -d '|' -f 1-5; }
 run_study >"$work/first"
-[ "$(grep -c ' ± [0-9]' "$work/first")" -eq 19 ]
-sed -i '136,$d' "$work"/study/runs-*.txt
+[ "$(grep -c ' ± [0-9]' "$work/first")" -eq 16 ]
+sed -i '122,$d' "$work"/study/runs-*.txt
 run_study | diff - "$work/first"
 [ "$(grep -c ' 20/20 ' "$work/progress")" -eq 2 ]
 [ "$("$study" "${small[@]}" --steps 20 --folder "$work/study" --rule lion | grep -c ' ± [0-9]')" -eq 2 ]

@@ -6,6 +6,7 @@
 #include <thread>
 #include <vector>
 
+#include "exec/cores.h"
 #include "support/catch.h"
 
 namespace test {
@@ -54,6 +55,26 @@ TEST_CASE("threads that come and go each get a team of their own") {
   }
   CHECK(passed == 10);
 }
+
+TEST_CASE("a container's quota is rounded up to whole cores") {
+  CHECK(cores_in_quota("150000 100000\n") == 2);
+  CHECK(cores_in_quota("400000 100000\n") == 4);
+  CHECK(cores_in_quota("1000 100000") == 1);
+  for (const char* none : {"max 100000\n", "", "100000"}) CHECK(cores_in_quota(none) > kMaxThreads);
+}
+
+#if !SPANSTEP_OPENMP && defined(__linux__)
+TEST_CASE("without OpenMP, the default is a thread for each core of the affinity mask") {
+  int workers = 0;
+  std::jthread([&] {
+    cpu_set_t mask;
+    CPU_ZERO(&mask);
+    CPU_SET(sched_getcpu(), &mask);
+    if (sched_setaffinity(0, sizeof mask, &mask) == 0) workers = Threads(0, nullptr).workers();
+  }).join();
+  CHECK(workers == 1);
+}
+#endif
 
 TEST_CASE("a task can fork again") {
   std::atomic<int> passed = 0;

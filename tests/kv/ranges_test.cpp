@@ -2,6 +2,7 @@
 #include <random>
 
 #include "kv/tokens.h"
+#include "support/c_api.h"
 
 namespace test {
 namespace {
@@ -31,6 +32,29 @@ void check_close(const Tensor& out, const Tensor& sums, const Attended& want) {
   const Values got = sums.values();
   for (std::size_t i = 0; i < got.size(); ++i)
     REQUIRE((got[i] == want.log_sum_exp[i] || std::abs(got[i] - want.log_sum_exp[i]) < 1e-2));
+}
+
+TEST_CASE("C has the ranges too") {
+  const auto cache =
+      create(spanstep_kv_create, spanstep_kv_destroy, R"({"kv_heads": 1, "head_dim": 1})");
+  Values zeros(3);
+  Values values = {1, 2, 6};
+  Values out(3);
+  const auto view = [](Values& all) { return spanstep_stack(all.data(), SPANSTEP_F32, 1, 3, 1); };
+  const std::array views = {view(zeros), view(values), view(out)};
+  const spanstep_view* flat = views.data();
+  std::array<spanstep_kv_range, 3> ranges = {{{0, 3}, {1, 3}, {1, 3}}};
+  ok(spanstep_kv_extend_within(cache.get(), flat, flat, &views[1], 1, ranges.data(), &views[2],
+                               nullptr));
+  CHECK(out == Values{1, 2, 4});
+  ok(spanstep_kv_erase(cache.get(), {1, 2}));
+  refused(spanstep_kv_attend_within(cache.get(), flat, 1, ranges.data(), &views[2], nullptr),
+          "up to 3");
+  refused(spanstep_kv_attend_within(cache.get(), flat, 1, nullptr, &views[2], nullptr),
+          "ranges is a null");
+  ranges = {{{0, 2}, {1, 2}, {0, 0}}};
+  ok(spanstep_kv_attend_within(cache.get(), flat, 1, ranges.data(), &views[2], nullptr));
+  CHECK(out == Values{3.5, 6, 0});
 }
 
 TEST_CASE("attend_within gives each token its own range, in any order") {

@@ -61,17 +61,17 @@ TEST_CASE("both products follow the formula, whatever the region, and allocate n
   }
 }
 
-/// Y^T Y in integers, for a Y of `kLines` columns that holds `identity` times I.
+/// Y^T Y in integers, for a Y of `kLines` columns.
 struct IntegerGram {
   static constexpr std::int64_t kLines = 48;
 
-  IntegerGram(Isa isa, Values values, float identity)
+  IntegerGram(Isa isa, Values values)
       : table(kernels::integer_kernels(isa)),
         depth(std::ssize(values) / kLines),
         y(std::move(values)),
         pairs(y.size() + kLines),
         units(pairs.size()),
-        packed{pairs.data(), units.data(), kLines, depth, identity} {
+        packed{pairs.data(), units.data(), kLines, depth} {
     y.resize(y.size() + kernels::kPatch * kLines, NAN);
     table.pack({y.data(), kLines}, false, packed, {0, depth, 0, kLines});
   }
@@ -116,28 +116,13 @@ TEST_CASE("no sum of integers overflows, and neither the region nor VNNI matters
         const FloatMode mode;
         Values y(depth * kLines, size);
         for (std::size_t i = 0; i < y.size(); i += 2) y[i] = -size;
-        IntegerGram gram(isa, y, 0);
+        IntegerGram gram(isa, y);
         const Values whole = gram.in_regions_of(kLines);
         CHECK(same_bits(gram.in_regions_of(kernels::kPatch), whole));
         CHECK(same_bits(gram.in_regions_of(kLines, has_vnni()), whole));
         CHECK(distance(whole, gram.exact()) <= 1e-5 * distance(gram.exact(), {}) + 1e-36);
       }
     }
-  }
-}
-
-TEST_CASE("a multiple of the identity costs the integers no precision") {
-  constexpr std::int64_t kLines = IntegerGram::kLines;
-  Values y = gaussian(kLines * kLines, 1);
-  for (std::int64_t i = 0; i < kLines; ++i) {
-    for (std::int64_t j = 0; j < i; ++j) y[j * kLines + i] = y[i * kLines + j];
-    y[i * kLines + i] += 1000;
-  }
-  for (const Isa isa : available_isas()) {
-    if (kernels::integer_kernels(isa).multiply == nullptr) continue;
-    IntegerGram apart(isa, y, 1000);
-    CHECK(relative_error(apart.in_regions_of(kLines), apart.exact(), {}) < 3e-7);
-    CHECK(relative_error(IntegerGram(isa, y, 0).in_regions_of(kLines), apart.exact(), {}) > 1e-5);
   }
 }
 

@@ -18,7 +18,7 @@ TEST_CASE("the quantizer reproduces the stored outputs of its original") {
   for (const Isa isa : available_isas()) {
     for (const GoldenCase& golden : cases) {
       CAPTURE(name_of(isa), golden.options);
-      LutOptions options = {.isa = isa};
+      LutOptions options = {.fit = Fit::quantile, .isa = isa};
       JsonOptions("lut", golden.options.c_str()).read("lut", fields_of(options));
       Lut lut(options);
       const Tensor values(golden.tensors.at("values").shape, golden.tensors.at("values").values);

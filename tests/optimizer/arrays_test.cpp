@@ -5,6 +5,7 @@
 #include "support/allocations.h"
 #include "support/c_api.h"
 #include "support/checkpoints.h"
+#include "support/exact.h"
 
 namespace test {
 namespace {
@@ -43,8 +44,7 @@ TEST_CASE("OIHW, OHWI and HWIO get the update of the [out, rest] matrix") {
         convolution.optimizer.step();
       }
       const auto* muon = std::get_if<Muon>(&rule);
-      const double tolerance =
-          muon == nullptr ? 1e-5 : (muon->arithmetic == Arithmetic::f32 ? 1e-4 : 2e-2);
+      const double tolerance = muon == nullptr ? 1e-5 : (imitates_bf16(rule) ? 2e-2 : 1e-4);
       CHECK(relative_error(convolution.weights.values(), expected, trial.start()) <=
             (nesting[1] == 1 ? 0 : tolerance));
     }

@@ -121,7 +121,8 @@ TEST_CASE("a change that does not suit the registered parameters is refused") {
   check_error([&] { muon.optimizer.set_rule(muon.group, Muon{.head_splits = 4}); },
               {"\"w\"", "head_splits"});
   check_error([&] { muon.optimizer.set_grad(muon.param, wrong.view); }, {"[5, 6]"});
-  check_error([&] { muon.optimizer.set_weights(muon.param, wrong.view); }, {"must stay f32[6, 5]"});
+  check_error([&] { muon.optimizer.set_weights(muon.param, wrong.view); },
+              {"shape is [5, 6]", "[6, 5]"});
   check_error([&] { muon.optimizer.set_output(muon.param, muon.weights.view); },
               {"output", "shares memory"});
   check_error([&] { muon.optimizer.set_options({.threads = -2}); }, {"threads"});

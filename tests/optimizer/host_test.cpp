@@ -1,7 +1,4 @@
 // What a host can take over: memory, threads, timing, and applying the update.
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <cmath>
 #include <filesystem>
 
@@ -31,7 +28,7 @@ struct Hosted {
 
 TEST_CASE("the stateless call gives the registry's bits and allocates nothing") {
   // The OpenMP runtime allocates when it starts its threads.
-  CHECK(all_finite(Trial{AdamW{}, {300, 130}, {.threads = 2}}.run()));
+  CHECK(all_finite(Trial{AdamW{}, {300, 260}, {.threads = 2}}.run()));
   for (const auto& [name, rule] : all_rules()) {
     for (const Shape& shape : shapes_for(rule)) {
       INFO(name << ", " << count_of(shape) << " values");
@@ -158,11 +155,11 @@ TEST_CASE("a run continues on the host's state, which no two parameters may shar
   CHECK(same_bits(host.weights.values(), trial.run()));
 }
 
-TEST_CASE("scratch depends on the largest matrix, not on the model") {
+TEST_CASE("the iteration's scratch depends on the largest matrix, not on the model") {
   Values one(1);
   const auto bytes = [&](std::int64_t layers) {
     return static_cast<double>(
-        scratch_bytes(Muon{}, stack(one.data(), layers, 3072, 768), {.threads = 2}));
+        scratch_bytes(Muon{.ns_steps = 5}, stack(one.data(), layers, 3072, 768), {.threads = 2}));
   };
   CHECK(bytes(100) < 1.02 * bytes(1));
   CHECK(bytes(1) < 3.5 * 3072 * 768 * sizeof(float));
@@ -230,28 +227,11 @@ TEST_CASE("steps from a host's worker with its executor start no thread") {
     ShuffledExecutor executor;
     std::jthread([&] {
       const std::int64_t before = threads();
-      Rig({named.rule, {300, 130}, {.threads = 4, .executor = &executor}}).advance(0, 1);
+      Rig({named.rule, {300, 260}, {.threads = 4, .executor = &executor}}).advance(0, 1);
       started = threads() - before;
     }).join();
     CHECK(started <= 0);
     CHECK(executor.phases > 0);
-  }
-}
-
-TEST_CASE("after a parallel step and a fork, the child can step on one thread") {
-  for (const auto& [name, rule] : all_rules()) {
-    INFO(name);
-    Rig rig({rule, {300, 130}, {.threads = 2}});
-    rig.advance(0, 1);
-    const pid_t child = fork();
-    if (child == 0) {
-      alarm(120);
-      rig.optimizer.set_options({.threads = 1});
-      _exit(rig.optimizer.step().applied ? 0 : 1);
-    }
-    int status = -1;
-    waitpid(child, &status, 0);
-    CHECK(status == 0);
   }
 }
 

@@ -57,7 +57,7 @@ TEST_CASE("a search among 100,000 ranges of any sizes looks at a few") {
   std::vector<internal::AddressRange> ranges;
   for (std::int64_t i = 0, next = 0; i < 100000; ++i) {
     ranges.push_back({next, next + (std::int64_t{4} << (i % 1000 == 0 ? 30 : i % 7))});
-    index.add(ranges.back(), i, false);
+    index.add(ranges.back(), i);
     next = ranges.back().end;
   }
   std::int64_t most = 0;

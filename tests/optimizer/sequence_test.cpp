@@ -46,7 +46,7 @@ class Run {
   }
 
   void call() {
-    switch (draw(10)) {
+    switch (draw(12)) {
       case 0:
         is_frozen_.at(draw(2)) ^= true;
         history += " freeze";
@@ -63,6 +63,10 @@ class Run {
         break;
       case 5:
         publish();
+        break;
+      case 6:
+      case 7:
+        start_anew(draw(2), draw(2) == 0);
         break;
       default:
         step();
@@ -167,6 +171,17 @@ class Run {
     if (keeps) take(other);
   }
 
+  /// By a reset, or by a removal and a new registration. Either drops the master copy.
+  void start_anew(std::size_t i, bool removes) {
+    history += (removes ? " remove " : " reset ") + std::to_string(i);
+    Optimizer& optimizer = process_->optimizer;
+    const Tensor& weights = process_->weights[i];
+    removes ? optimizer.remove(process_->ids.at(i)) : optimizer.reset(process_->ids.at(i));
+    if (removes) process_->ids.at(i) = optimizer.add(GroupId(0), kNames.at(i), weights.view);
+    starts_.at(i) = weights.values();
+    models_[i] = {shape_, starts_.at(i)};
+  }
+
   /// Schedule-free's average goes into the weights, and training goes on.
   void publish() {
     if (!is_schedule_free()) return;
@@ -205,7 +220,8 @@ void check_sequences(int count) {
   }
 }
 
-TEST_CASE("any sequence of steps, changes, resumes and averages follows the formulas") {
+TEST_CASE(
+    "any sequence of steps, changes, resumes, averages, resets and removals follows the formulas") {
   check_sequences(3);
 }
 

@@ -19,7 +19,8 @@ int main(void) {
   spanstep_optimizer* optimizer = NULL;
   if (strcmp(spanstep_version(), SPANSTEP_VERSION) != 0) return fail("the versions differ");
   if (spanstep_optimizer_create("{\"threads\": 2}", &optimizer) ||
-      spanstep_optimizer_add_group(optimizer, "{\"rule\": \"muon\", \"lr\": 1}", NULL) ||
+      spanstep_optimizer_add_group(optimizer, "{\"rule\": \"muon\", \"ns_steps\": 5, \"lr\": 1}",
+                                   NULL) ||
       spanstep_optimizer_add_param(optimizer, 0, "w", &w, NULL) ||
       spanstep_optimizer_set_grad(optimizer, 0, &g)) {
     return fail("the set-up failed");

@@ -15,8 +15,8 @@ int main() {
     }
     Matrix weights = Matrix::Zero(40, 90);
     spanstep::Optimizer optimizer({.isa = isa});
-    optimizer.add(optimizer.add_group(spanstep::Muon{.lr = 1}), "w", spanstep::view(weights),
-                  spanstep::view(gradient));
+    optimizer.add(optimizer.add_group(spanstep::Muon{.lr = 1, .ns_steps = 5}), "w",
+                  spanstep::view(weights), spanstep::view(gradient));
     optimizer.step();
     const float error = (weights + expected).norm() / expected.norm();
     std::printf("%s: error %g\n", name_of(isa), error);

@@ -40,10 +40,5 @@ int main() {
   Policy(sgd.UpdatePolicy(), 1, 1)
       .Update(x, sgd.StepSize() / 32, arma::mat(1, 1, arma::fill::ones));
   holds &= is_at(x, -0.045, "a step as ensmallen 3.10 asks for it");
-
-#if ENS_VERSION_MAJOR < 3
-  ens::SGD<Update>(1, 32, 97, -1, false, update).Optimize(slope, x);
-  holds &= is_at(x, -0.085, "an epoch with the update as a policy");
-#endif
   return holds ? 0 : 1;
 }

@@ -70,7 +70,7 @@ void check_sorting() {
   ggml_cgraph* graph = graph_of(c, x);
 
   Optimizer optimizer;
-  const RecipeGroups groups = {optimizer.add_group(Muon{}), optimizer.add_group(AdamW{})};
+  const RecipeGroups groups = optimizer.add_groups(Muon{}, AdamW{});
   ggml::add(optimizer, groups, graph);
   const auto id = [&](const char* name) { return optimizer.find(name).value_or(ParamId(-1)); };
   const auto sides = [&](const char* name) {
@@ -92,7 +92,7 @@ void check_refusals() {
   const Context context = new_context(true);
   ggml_context* c = context.get();
   Optimizer optimizer;
-  const RecipeGroups groups = {optimizer.add_group(Muon{}), optimizer.add_group(AdamW{})};
+  const RecipeGroups groups = optimizer.add_groups(Muon{}, AdamW{});
   ggml_tensor* x = ggml_mul(c, new_parameter(c, "first", {4}), new_parameter(c, "twin", {4}));
   check("a graph needs its backward pass", refuses("ggml_build_backward_expand", [&] {
           ggml::add(optimizer, groups, graph_of(c, x, false));
@@ -192,19 +192,24 @@ void check_dropping(ggml_backend_t cpu) {
 
   ggml::add(optimizer, {group, group}, computed(first, ggml_add(c, left, right)));
   check("one graph steps both weights", steps_to(-3, -3));
-  ggml::bind_only(optimizer, computed(first, left));
+  ggml::bind(optimizer, computed(first, left));
   check("a parameter that a rebuilt graph lacks stands still",
         steps_to(-6, -3) && optimizer.step_count(ParamId(1)) == 1);
-  ggml::bind_only(optimizer, computed(first, right));
+  ggml::bind(optimizer, computed(first, right));
   check("and moves again once it is back", steps_to(-6, -6));
-  ggml::bind_only(optimizer, computed(first, left));
+  ggml::bind(optimizer, computed(first, left));
   ggml::bind(optimizer, computed(second, right));
   check("two graphs step together", steps_to(-9, -9));
-  ggml::bind(optimizer, computed(first, left));
-  check("bind leaves the other graph bound", steps_to(-12, -12));
+  check("and stay bound without another call", steps_to(-12, -12));
   ggml_cgraph* foreign = graph_of(c, new_parameter(c, "stranger", {1}));
   check("a refused graph unbinds nothing",
-        refuses("stranger", [&] { ggml::bind_only(optimizer, foreign); }) && steps_to(-15, -15));
+        refuses("stranger", [&] { ggml::bind(optimizer, foreign); }) && steps_to(-15, -15));
+
+  std::vector<float> own = {0};
+  const std::vector<float> own_gradient = {1};
+  optimizer.add(group, "the host's own", own, own_gradient);
+  ggml::bind(optimizer, computed(first, left));
+  check("a parameter of no graph keeps its gradient", steps_to(-18, -15) && own[0] == -1);
 }
 
 }  // namespace

@@ -112,7 +112,7 @@ TEST_CASE("a custom rule runs on both C levels, and describe reports it") {
   CHECK(all["groups"][0]["lr"] == 0.5);
   CHECK(
       all["params"].dump() ==
-      R"([{"dtype":"f32","group":0,"name":"a\"b","seen_as":[2,3],"shape":[2,3],"state_bytes":64,"steps":2}])");
+      R"([{"dtype":"f32","group":0,"id":0,"name":"a\"b","seen_as":[2,3],"shape":[2,3],"state_bytes":64,"steps":2}])");
 
   refused(spanstep_optimizer_describe(optimizer.get(), nullptr), "json is a null pointer");
   refused(

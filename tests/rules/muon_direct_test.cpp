@@ -14,7 +14,7 @@ namespace {
 
 using namespace spanstep;
 
-const Muon kFloats = {.method = MuonMethod::direct};
+const Muon kFloats = {.arithmetic = Arithmetic::f32};
 const Muon kIntegers = {.arithmetic = Arithmetic::i16, .method = MuonMethod::direct};
 const Muon kOnePole = {.arithmetic = Arithmetic::i16, .method = MuonMethod::direct, .poles = 1};
 
@@ -60,7 +60,7 @@ TEST_CASE("the direct method follows its formula with every width of band, and o
   check_kind(kIntegers, {96, 2101}, Kind::few_values, true);
   for (const Shape& shape : {Shape{3, 70001}, Shape{70001, 1}, Shape{9001, 17}}) {
     check_kind(kFloats, shape, Kind::constant, true);
-    check_kind(Muon{.row_norm_beta = 0.9, .method = MuonMethod::direct}, shape, Kind::gaussian,
+    check_kind(Muon{.arithmetic = Arithmetic::f32, .row_norm_beta = 0.9}, shape, Kind::gaussian,
                true);
   }
 }
@@ -78,6 +78,54 @@ TEST_CASE("the direct method takes finite gradients of any size") {
     CHECK(relative_error(got, exact_training(rule, shape, Values(values.size()), {values}), {}) <
           1e-3);
   }
+}
+
+TEST_CASE("integers follow the formula where rows and columns differ vastly in size") {
+  const Shape shape = {200, 100};
+  Values values = gaussian(count_of(shape), 1);
+  for (std::size_t i = 0; i < values.size(); ++i)
+    values[i] = std::ldexp(values[i], -static_cast<int>(i / 100 / 2 + i % 100));
+  check_update(kIntegers, shape, values, 0.01);
+}
+
+TEST_CASE(
+    "blocks of equal values, the worst kind of gradient known, stay within the manual's bounds") {
+  for (const std::int64_t side : {48, 130}) {
+    const Shape shape = {2 * side, 2 * side};
+    Values values(count_of(shape));
+    for (std::int64_t i = 0; i < std::ssize(values); ++i)
+      values[i] = static_cast<float>(1 + 2 * (i / (2 * side) / side) + i % (2 * side) / side);
+    check_update(kIntegers, shape, values, 0.044);
+    check_update(kFloats, shape, values, 0.019);
+  }
+}
+
+TEST_CASE("the instruction set and the short side alone decide where integers are used") {
+  for (const Isa isa : available_isas()) {
+    for (const std::int64_t side : {95, 96, 255, 256}) {
+      CAPTURE(name_of(isa), side);
+      const Shape shape = {300, side};
+      const Tensor gradient(shape, gaussian(count_of(shape), 1));
+      const auto takes_integers = [&](const Muon& rule) {
+        return !same_bits(update_of(rule, gradient, shape, {.isa = isa}),
+                          update_of(kFloats, gradient, shape, {.isa = isa}));
+      };
+      CHECK(takes_integers(kIntegers) == (isa != Isa::baseline && side >= 96));
+      CHECK(takes_integers({}) ==
+            (isa == Isa::avx512 ? side >= 96 : isa == Isa::avx2 && side >= 256));
+    }
+  }
+}
+
+TEST_CASE("only Muon and its recipe take i16") {
+  const std::string choices = "must be one of: f32, bf16";
+  check_error([] { validate(AdamCM{.arithmetic = Arithmetic::i16}); }, {"arithmetic", choices});
+  check_error([] { rules_of(recipes::AdamCM{.arithmetic = Arithmetic::i16}); },
+              {"arithmetic", choices});
+  CHECK_NOTHROW(rules_of(recipes::OfficialMuonWithAuxAdam{.arithmetic = Arithmetic::i16}));
+  refused(spanstep_optimizer_add_group(create_optimizer().get(),
+                                       R"({"rule": "adam_cm", "arithmetic": "i16"})", nullptr),
+          "\"i16\", but " + choices);
 }
 
 TEST_CASE("without the guard, the direct method does not hide a NaN") {
@@ -128,7 +176,7 @@ TEST_CASE("on GPT-2 small, scratch stays under 60 MB on two threads and under th
 TEST_CASE("a run can change its method between steps, and across a checkpoint") {
   const Shape shape = {170, 100};
   const ScratchFolder folder;
-  Rig changed({Muon{.lr = 0}, shape});
+  Rig changed({Muon{.lr = 0, .method = MuonMethod::newton_schulz}, shape});
   Rig always({Muon{.lr = 0, .method = MuonMethod::direct}, shape});
   Rig resumed({kIntegers, shape});
   changed.advance(0, 1);
@@ -156,7 +204,7 @@ TEST_CASE("an option that the method would ignore is refused by its name") {
   refused(add(direct + R"("normalization": "schatten4")"), "normalization is only for");
   refused(add(direct + R"("arithmetic": "bf16")"), "arithmetic bf16 is only for");
   refused(add(direct + R"("poles": 3)"), "poles is 3");
-  refused(add(R"("poles": 1)"), "poles is only for method direct");
+  refused(add(R"("poles": 1, "ns_steps": 5)"), "poles is only for method direct");
   ok(add(direct + R"("poles": 1, "arithmetic": "i16")"));
 }
 
@@ -185,7 +233,7 @@ TEST_CASE("a momentum that fades away stops taking full steps, whichever norm di
       if (distance(rig.weights.values(), before) < full / 2) return steps;
     }
   };
-  const int usual = full_steps({});
+  const int usual = full_steps({.method = MuonMethod::newton_schulz});
   CHECK(std::abs(full_steps({.normalization = NsNormalization::schatten4}) - usual) < 10);
   CHECK(std::abs(full_steps(kFloats) - usual) < 10);
 }

@@ -178,9 +178,9 @@ TEST_CASE("statistics reach C") {
 
 TEST_CASE("matrices too large for one task follow the formulas, with equal bits on any threads") {
   const std::vector<std::pair<Muon, Shape>> cases = {
-      {Muon{}, {528, 515}},
+      {Muon{.ns_steps = 5}, {528, 515}},
       {Muon{.coefficients = NsPreset::polar_express}, {2051, 130}},
-      {Muon{.head_splits = 2, .row_norm_beta = 0.9}, {140, 3900}}};
+      {Muon{.ns_steps = 5, .head_splits = 2, .row_norm_beta = 0.9}, {140, 3900}}};
   for (const auto& [rule, shape] : cases) {
     Trial trial = {.rule = rule, .shape = shape, .steps = count_of(shape) < 300000 ? 1 : 2};
     const Values exact = exact_training(trial);

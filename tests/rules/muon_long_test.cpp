@@ -39,11 +39,12 @@ void check_step(const Rule& rule, const Shape& shape, Kind kind,
   }
 }
 
+const Muon kIterated = {.method = MuonMethod::newton_schulz};
 const Muon kPolarExpress = {.coefficients = NsPreset::polar_express};
 
 TEST_CASE("sums over a long side keep their precision") {
   check_step(kPolarExpress, {1, 1000000}, Kind::constant);
-  check_step(Muon{}, {8, 50257}, Kind::signs);
+  check_step(kIterated, {8, 50257}, Kind::signs);
   check_step(kPolarExpress, {20011, 17}, Kind::signs, Layout::column_major);
   check_step(TiledMuon{.tile_size = 300000}, {1, 300000}, Kind::constant);
 }
@@ -72,7 +73,7 @@ TEST_CASE("NorMuon's sums over a long row keep their precision") {
 TEST_CASE("thin matrices follow the formulas in every layout") {
   for (const Layout layout : kLayouts) {
     for (const Shape& shape : {Shape{3, 2101}, Shape{257, 8}, Shape{700, 1}}) {
-      check_step(Muon{.row_norm_beta = 0.9}, shape, Kind::gaussian, layout);
+      check_step(Muon{.ns_steps = 5, .row_norm_beta = 0.9}, shape, Kind::gaussian, layout);
     }
     // The last tiles are short enough to be padded.
     check_step(TiledMuon{.tile_size = 300}, {2, 556}, Kind::gaussian, layout);
@@ -100,7 +101,7 @@ TEST_CASE("the scratch of a thin matrix is a few copies of it") {
     for (const auto& [rows, columns] : {std::pair(side, kLength), std::pair(kLength, side)}) {
       CAPTURE(rows, columns);
       const std::size_t bytes =
-          scratch_bytes(Muon{}, matrix(&unread, rows, columns), {.threads = 2});
+          scratch_bytes(kIterated, matrix(&unread, rows, columns), {.threads = 2});
       CHECK(static_cast<double>(bytes) < 4.0 * sizeof(float) * static_cast<double>(side * kLength));
     }
   }
@@ -113,8 +114,8 @@ TEST_CASE("one matrix gets one workspace, however many threads share it") {
   };
   // A thread brings room to stage its operands, whatever the rule.
   const std::size_t staging = bytes(AdamW{}, 64);
-  CHECK(bytes(Muon{}, 64) < 2 * bytes(Muon{}, 1) + staging);
-  CHECK(bytes(TiledMuon{.tile_size = 512}, 64) < 2 * bytes(Muon{}, 1) + staging);
+  CHECK(bytes(kIterated, 64) < 2 * bytes(kIterated, 1) + staging);
+  CHECK(bytes(TiledMuon{.tile_size = 512}, 64) < 2 * bytes(kIterated, 1) + staging);
 }
 
 // Takes minutes, and runs only when it is named.
@@ -122,7 +123,7 @@ TEST_CASE("sums over sides of millions keep their precision", "[.millions]") {
   for (const Shape& shape : {Shape{1, 3000000}, Shape{4000000, 1}, Shape{2, 4000000},
                              Shape{2000003, 3}, Shape{8, 1000000}, Shape{1048576, 17}}) {
     for (const Kind kind : {Kind::constant, Kind::signs, Kind::rank_one, Kind::gaussian}) {
-      check_step(Muon{}, shape, kind);
+      check_step(kIterated, shape, kind);
       check_step(kPolarExpress, shape, kind);
       for (const Rule& rule : kSummingRules) check_step(rule, shape, kind);
     }

@@ -40,7 +40,7 @@ TEST_CASE("muon scales by fan-out over fan-in, whatever the storage order") {
 TEST_CASE("muon's norm does not overflow") {
   for (const Isa isa : available_isas()) {
     for (const float size : {1.0F, 4e18F}) {
-      const Trial trial = {Muon{.lr = 1, .momentum = 0}, {2, 2}, {.isa = isa}};
+      const Trial trial = {Muon{.lr = 1, .momentum = 0, .ns_steps = 5}, {2, 2}, {.isa = isa}};
       const Values u = first_direction(trial, {3 * size, 0, 0, 4 * size});
       CHECK(distance(u, {0.72288F, 0, 0, 1.11920F}) < 2e-5);
     }
@@ -167,9 +167,11 @@ TEST_CASE("seeded random shapes, strides, types and options follow the formulas"
           if constexpr (requires { r.beta2; }) r.beta2 = between(0.5, 0.9999);
           if constexpr (requires { r.momentum; }) r.momentum = between(0, 0.99);
           if constexpr (requires { r.eps; }) r.eps = std::pow(10, between(-8, -2));
-          if constexpr (requires { r.ns_steps; }) r.ns_steps = up_to(7) - 1;
           if constexpr (requires { r.poles; }) {
-            if (r.method == MuonMethod::direct) r.poles = 1 + std::exchange(r.ns_steps, 5) % 2;
+            const std::int64_t steps = up_to(7) - 1;
+            is_direct_muon(r) ? void(r.poles = 1 + steps % 2) : void(r.ns_steps = steps);
+          } else if constexpr (requires { r.ns_steps; }) {
+            r.ns_steps = up_to(7) - 1;
           }
           if constexpr (requires { r.tile_size; }) r.tile_size = up_to(40);
           if constexpr (requires { r.row_blend; }) r.row_blend = between(0, 1);

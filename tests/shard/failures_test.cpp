@@ -31,7 +31,7 @@ TEST_CASE("ranks that disagree all get an error that names the difference") {
   check_dissent(with_rule({.nesterov = false}), "group 0's nesterov is true",
                 "group 0's nesterov is false");
   check_dissent(with_rule({.coefficients = std::vector<NsStep>{{1.5, -0.5, 0}}}),
-                "group 0's coefficients is jordan", "group 0's coefficients is a list with 1.5");
+                "group 0's coefficients is auto", "group 0's coefficients is a list with 1.5");
   check_dissent([](Replica& r) { r.optimizer.add_group(AdamW{}); }, "there are no more groups",
                 "group 1 is adamw");
   check_dissent(
@@ -109,6 +109,7 @@ TEST_CASE("what sharding rules out is refused") {
     const ParamId param = optimizer.add(group, "w", weights.view);
     check_error([&] { static_cast<void>(optimizer.state(param)); }, {"divided among the ranks"},
                 ErrorCode::unsupported);
+    check_error([&] { optimizer.remove(param); }, {"cannot remove"}, ErrorCode::unsupported);
     optimizer.step();
     CHECK(optimizer.shards().size() == 2);
     check_error([&] { optimizer.set_rule(group, Muon{}); }, {"\"w\"", "needs whole"});

@@ -47,6 +47,28 @@ TEST_CASE("every rule gives every rank the bits of one process") {
   }
 }
 
+TEST_CASE("a reset on all ranks starts a parameter anew, and one on some is found out") {
+  const auto trained_with_reset = [](Replica& replica, const std::function<void(int)>& backward) {
+    for (int step = 0; step < 4; ++step) {
+      if (step == 2) replica.optimizer.reset(ParamId(4));
+      backward(step);
+      replica.optimizer.step();
+    }
+    return replica.values();
+  };
+  const Trial trial = {AdamW{}};
+  Replica alone(trial);
+  const Values expected = trained_with_reset(alone, [&](int step) { alone.backward(step, 0, 2); });
+  on_ranks(2, [&](const Rank& rank) {
+    Replica replica(rank, trial);
+    CHECK(same_bits(trained_with_reset(replica, [&](int step) { replica.backward(step, rank); }),
+                    expected));
+    if (rank.index == 1) replica.optimizer.reset(ParamId(4));
+    check_error([&] { replica.optimizer.step_param(ParamId(4)); }, {"after step 0"},
+                ErrorCode::mismatch);
+  });
+}
+
 TEST_CASE("half precision is rounded as in one process, whatever each rank's layouts and threads") {
   for (const Rule& rule : {Rule(AdamW{.lr = 0.01}), Rule(Rmnp{}), Rule(Muon{.head_splits = 2})}) {
     for (const HalfWeights half : {HalfWeights::master_copy, HalfWeights::stochastic}) {

@@ -54,8 +54,8 @@ inline Network version_1_network() {
   };
   add("adamw", AdamW{}, {5});
   add("half.weight", AdamW{}, {2, 3}, DType::f16, {DType::bf16});
-  add("muon", Muon{}, {4, 3});
-  add("normuon", Muon{.row_norm_beta = 0.9}, {2, 2, 3});
+  add("muon", Muon{.ns_steps = 5}, {4, 3});
+  add("normuon", Muon{.ns_steps = 5, .row_norm_beta = 0.9}, {2, 2, 3});
   add("tiled_muon", TiledMuon{}, {3, 3});
   add("rmnp", Rmnp{}, {2, 3});
   add("blend", RowBlendAdamW{}, {2, 3});

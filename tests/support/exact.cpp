@@ -66,7 +66,8 @@ double schatten4_norm(const Array& x, std::size_t rows) {
 
 NsStep polynomial(const NsCoefficients& coefficients, std::size_t step) {
   if (const auto& list = coefficients.list) return (*list)[std::min(step, list->size() - 1)];
-  if (coefficients.preset == NsPreset::jordan) return {3.4445, -4.7750, 2.0315};
+  if (coefficients.preset == NsPreset::jordan || coefficients.preset == NsPreset::automatic)
+    return {3.4445, -4.7750, 2.0315};
   const std::vector<NsStep> cubics = {{3.3656576, -3.3420992, 0},
                                       {2.5744352, -1.4957376, 0},
                                       {2.5368962, -1.4312570, 0},
@@ -182,11 +183,11 @@ class Exact {
   void update(const Muon& rule) {
     m_ = ema(m_, g_, rule.momentum);
     const auto orthogonalize = [&](Array x, double rows, double columns, const std::gslice& place) {
-      const bool is_direct = rule.method == MuonMethod::direct;
+      const bool is_direct = is_direct_muon(rule);
       const bool is_schatten = is_direct || rule.normalization == NsNormalization::schatten4;
       x /= (is_schatten ? schatten4_norm(x, static_cast<std::size_t>(rows)) : norm(x)) + 1e-7;
       if (is_direct) x = rational_step(x, static_cast<std::size_t>(rows), rule.poles);
-      for (std::int64_t i = 0; !is_direct && i < rule.ns_steps; ++i) {
+      for (std::int64_t i = 0; !is_direct && i < rule.ns_steps.value_or(5); ++i) {
         x = polynomial_step(x, static_cast<std::size_t>(rows), polynomial(rule.coefficients, i));
       }
       if (rule.row_norm_beta) {
@@ -432,12 +433,20 @@ Values ExactParam::average(const Rule& rule) const {
   return {std::begin(average), std::end(average)};
 }
 
+bool is_direct_muon(const Muon& rule) {
+  const bool names_iteration = rule.ns_steps || rule.coefficients != NsCoefficients() ||
+                               rule.normalization != NsNormalization::automatic ||
+                               rule.arithmetic == Arithmetic::bf16;
+  return rule.method == MuonMethod::direct ||
+         (rule.method == MuonMethod::automatic && !names_iteration);
+}
+
 double tolerance_of(const Rule& rule) {
   // A buffer's entry may round to bf16 the other way than its exact value does.
   if (std::holds_alternative<AdamCM>(rule)) return 4e-3;
   const Muon* muon = std::get_if<Muon>(&rule);
   if (muon == nullptr) return 5e-5;
-  return muon->arithmetic == Arithmetic::i16 ? 0.01 : 1e-3;
+  return is_direct_muon(*muon) && muon->arithmetic != Arithmetic::f32 ? 0.01 : 1e-3;
 }
 
 bool imitates_bf16(const Rule& rule) {

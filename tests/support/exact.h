@@ -32,6 +32,8 @@ class ExactParam {
   std::any model_;
 };
 
+bool is_direct_muon(const spanstep::Muon& rule);
+
 /// The error allowed against `exact_training`, as `relative_error` measures it.
 double tolerance_of(const spanstep::Rule& rule);
 

@@ -27,12 +27,13 @@ std::vector<NamedRule> all_rules() {
       {"adamw", AdamW{.lr = 0.01, .weight_decay = 0.1}},
       {"adam with L2", AdamW{.lr = 0.01, .weight_decay = 0.1, .decay_mode = DecayMode::coupled}},
       {"muon", Muon{}},
-      {"muon by heads", Muon{.head_splits = 2}},
+      {"iterated muon", Muon{.method = MuonMethod::newton_schulz}},
+      {"iterated muon by heads", Muon{.ns_steps = 5, .head_splits = 2}},
       {"muon in bf16", Muon{.ns_steps = 2, .arithmetic = Arithmetic::bf16}},
-      {"muon in i16", Muon{.arithmetic = Arithmetic::i16}},
       {"cubic muon",
        Muon{.coefficients = NsPreset::cubic5, .normalization = NsNormalization::schatten4}},
-      {"normuon", Muon{.head_splits = 2,
+      {"normuon", Muon{.ns_steps = 5,
+                       .head_splits = 2,
                        .nesterov = false,
                        .scale = MuonScale::match_rms,
                        .row_norm_beta = 0.9}},
@@ -43,9 +44,9 @@ std::vector<NamedRule> all_rules() {
             .coefficients =
                 std::vector<NsStep>{{3, -3.2, 1.2}, {1.5, -0.5, 0}, {1.875, -1.25, 0.375}},
             .cautious_decay = true}},
-      {"direct muon in i16", Muon{.arithmetic = Arithmetic::i16, .method = MuonMethod::direct}},
+      {"direct muon in i16", Muon{.arithmetic = Arithmetic::i16}},
       {"direct normuon with one pole",
-       Muon{.head_splits = 2, .row_norm_beta = 0.9, .method = MuonMethod::direct, .poles = 1}},
+       Muon{.head_splits = 2, .arithmetic = Arithmetic::f32, .row_norm_beta = 0.9, .poles = 1}},
       {"critical_momenta", CriticalMomenta{.lr = 0.01, .weight_decay = 0.1, .buffer_capacity = 2}},
       {"tiled_muon", TiledMuon{.lr = 0.01, .weight_decay = 0.1}},
       {"tiled_muon with large tiles", TiledMuon{.lr = 0.01, .tile_size = 150}},
@@ -91,7 +92,7 @@ std::vector<Shape> shapes_for(const Rule& rule) {
   if (!std::holds_alternative<Muon>(rule) && !std::holds_alternative<TiledMuon>(rule)) {
     shapes.push_back({2, 2, 20001});
   }
-  if (takes_flat(rule)) shapes.insert(shapes.begin(), {40001});
+  if (takes_flat(rule)) shapes.insert(shapes.begin(), {70001});
   return shapes;
 }
 
@@ -145,12 +146,12 @@ Values Rig::snapshot() const {
 
 Values state_of(const Optimizer& optimizer) {
   Values all;
-  for (std::int64_t id = 0; id < optimizer.param_count(); ++id) {
-    for (const StateTensor& tensor : optimizer.state(ParamId(id)).tensors()) {
+  for (const ParamId id : optimizer.params()) {
+    for (const StateTensor& tensor : optimizer.state(id).tensors()) {
       const Values values = read(tensor.view);
       all.insert(all.end(), values.begin(), values.end());
     }
-    all.push_back(static_cast<float>(optimizer.step_count(ParamId(id))));
+    all.push_back(static_cast<float>(optimizer.step_count(id)));
   }
   return all;
 }

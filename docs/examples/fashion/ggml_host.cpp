@@ -142,11 +142,9 @@ std::vector<float> train(const char* name, bool is_mlp, const std::optional<span
   Model model(is_mlp, task.cpu);
   spanstep::ggml::Threads threads(task.cpu, kThreads);
   spanstep::Optimizer optimizer({.executor = &threads});
-  spanstep::ggml::add(optimizer,
-                      {optimizer.add_group(hidden.value_or(spanstep::AdamW{})),
-                       optimizer.add_group(spanstep::AdamW{})},
-                      model.graph,
-                      [](const ggml_tensor* tensor) { return tensor->ne[1] == kClasses; });
+  spanstep::ggml::add(
+      optimizer, optimizer.add_groups(hidden.value_or(spanstep::AdamW{}), spanstep::AdamW{}),
+      model.graph, [](const ggml_tensor* tensor) { return tensor->ne[1] == kClasses; });
   ggml_tensor* scalars = model.zeros({7});
   ggml_cgraph* own_adamw = model.own_adamw(scalars);
 
@@ -166,7 +164,7 @@ std::vector<float> train(const char* name, bool is_mlp, const std::optional<span
                       ggml_get_data_f32(scalars));
     spent -= seconds();
     if (hidden) {
-      spanstep::ggml::bind_only(optimizer, model.graph);
+      spanstep::ggml::bind(optimizer, model.graph);
       optimizer.step({.lr_scale = scale});
     } else {
       model.point_aliases();

@@ -70,8 +70,8 @@ int main(int argc, char** argv) {
   int64_t muon = 0;
   int64_t adamw = 0;
   check(spanstep_optimizer_create("{\"max_grad_norm\": 1}", &optimizer));
-  check(spanstep_optimizer_add_recipe(optimizer, "{\"recipe\": \"OfficialMuonWithAuxAdam\"}", &muon,
-                                      &adamw));
+  check(spanstep_optimizer_add_groups(optimizer, "{\"rule\": \"muon\"}", "{\"rule\": \"adamw\"}",
+                                      &muon, &adamw));
   for (int l = 0, start = 0; l < kLayers; start += (kWidths[l] + 1) * kWidths[l + 1], ++l) {
     float* matrix = weights + (starts[l] = start);
     first_weights(matrix, l);

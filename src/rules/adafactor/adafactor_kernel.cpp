@@ -35,7 +35,7 @@ void sum_gradients(const Block& block, double* lines, double* positions, Adafact
   for (std::int64_t number = 0; number < block.lines; ++number, line.advance(1)) {
     Wide along;
     walk_elements(types, line, block.length, [&](const auto& at) SPANSTEP_LAMBDA {
-      at.expect_more(0);
+      at.prefetch_ahead(0);
       const Wide g(at.gradient());
       along.add_square(g);
       weights.add_square(Wide(at.weights()));
@@ -73,7 +73,7 @@ void apply_directions(const Block& block, const AdafactorFactors& factors) {
   const AdafactorFactors f = factors;
   if (f.of_lines != nullptr) {
     return walk_factored(block, f, [&](const auto& at, auto u) SPANSTEP_LAMBDA {
-      at.expect_more(0);
+      at.prefetch_ahead(0);
       at.apply(hn::Mul(u, at.splat(f.gain)));
     });
   }

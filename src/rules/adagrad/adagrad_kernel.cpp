@@ -8,7 +8,7 @@ namespace spanstep::internal::kernels::SPANSTEP_ISA {
 void adagrad_kernel(const Block& block) {
   const auto s = block.scalars->own<AdagradScalars>();
   walk_elements(block, [&](const auto& at) SPANSTEP_LAMBDA {
-    at.expect_more(1);
+    at.prefetch_ahead(1);
     const auto w = at.weights();
     const auto g = hn::MulAdd(w, at.splat(s.coupled_decay), at.gradient());
     const auto sum = hn::Min(hn::MulAdd(g, g, hn::Max(at.moment(0), at.splat(s.least_sum))),

@@ -33,7 +33,7 @@ void adam_cm_kernel(const Block& block) {
   const SlotPlan plan = *static_cast<const SlotPlan*>(block.carry);
   SPANSTEP_ASSERT(plan.written < plan.filled && plan.filled_before <= plan.filled);
   walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
-    at.expect_more(2);
+    at.prefetch_ahead(2);
     const Moments next = advance_moments(at, at.gradient(), s);
     auto* firsts = reinterpret_cast<std::uint16_t*>(at.state(2, DType::bf16));
     auto* seconds = reinterpret_cast<std::uint16_t*>(at.state(3, DType::bf16));
@@ -58,7 +58,7 @@ void adam_cm_kernel(const Block& block) {
         s.round_bf16 ? round_bf16(hn::Add(round_bf16(root), round_bf16(eps))) : hn::Add(root, eps);
     const V w = at.weights();
     const V step = ratio(hn::Mul(sums.first, at.splat(at.descent.step)), below);
-    at.move(hn::MulAdd(w, at.splat(at.descent.loss), step), w);
+    at.move(hn::MulAdd(w, at.splat(at.descent.decay), step), w);
   });
 }
 

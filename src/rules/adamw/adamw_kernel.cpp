@@ -8,7 +8,7 @@ namespace spanstep::internal::kernels::SPANSTEP_ISA {
 void adamw_kernel(const Block& block) {
   const auto s = block.scalars->own<AdamWScalars>();
   walk_elements(block, [&](const auto& at) SPANSTEP_LAMBDA {
-    at.expect_more(2);
+    at.prefetch_ahead(2);
     const auto w = at.weights();
     const auto g = hn::MulAdd(w, at.splat(s.coupled_decay), at.gradient());
     auto m = at.advance(0, g, s.first);

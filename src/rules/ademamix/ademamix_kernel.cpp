@@ -8,7 +8,7 @@ namespace spanstep::internal::kernels::SPANSTEP_ISA {
 void ademamix_kernel(const Block& block) {
   const auto s = block.scalars->own<AdemamixScalars>();
   walk_elements(block, [&](const auto& at) SPANSTEP_LAMBDA {
-    at.expect_more(3);
+    at.prefetch_ahead(3);
     const auto g = at.gradient();
     const auto m = at.advance(0, g, s.first);
     const auto v = at.advance(1, hn::Mul(g, g), s.second);

@@ -15,7 +15,7 @@ void custom_kernel(const Block& block) {
       const std::int64_t end = least(block.length, first + CustomArrays::kValues);
       walk(types, line, first, end, [&](const auto& at) SPANSTEP_LAMBDA {
         const std::int64_t i = at.index - first;
-        at.expect_more(s.state_count);
+        at.prefetch_ahead(s.state_count);
         store(at.gradient(), arrays.gradient + i);
         store(at.weights(), arrays.weights + i);
         store(hn::Zero(kF), arrays.direction + i);

@@ -8,7 +8,7 @@ namespace spanstep::internal::kernels::SPANSTEP_ISA {
 void lion_kernel(const Block& block) {
   const auto s = block.scalars->own<LionScalars>();
   walk_elements(block, [&](const auto& at) SPANSTEP_LAMBDA {
-    at.expect_more(1);
+    at.prefetch_ahead(1);
     const auto g = at.gradient();
     const auto m = at.moment(0);
     const auto blend = at.average(m, g, s.blend);

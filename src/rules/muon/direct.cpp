@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "exec/cpu.h"
+#include "linalg/integer_kernels.h"
 #include "linalg/inverse.h"
 #include "linalg/matrix_engine.h"
 #include "rules/muon/row_norm.h"
@@ -32,6 +33,17 @@ constexpr std::array<Rational, 2> kRationals = {
     {{1.23590, {{{0.0928294, 1.30857e-3}}}},
      {0.961940, {{{9.21883e-3, 1.89608e-5}, {0.185278, 9.18606e-3}}}}}};
 
+/// Below this short side, packing costs more than integer products save, on any CPU.
+constexpr std::int64_t kLeastIntegerSide = 96;
+
+/// Whether a piece with this short side has its two large products in integers. Only measurements
+/// on x86 show where they pay; NEON multiplies no more integers at once than floats.
+bool takes_integers(Arithmetic arithmetic, std::int64_t side, Isa isa) {
+  if (arithmetic == Arithmetic::i16) return side >= kLeastIntegerSide;
+  if (arithmetic != Arithmetic::automatic) return false;
+  return (isa == Isa::avx512 && side >= kLeastIntegerSide) || (isa == Isa::avx2 && side >= 256);
+}
+
 /// The floats of a worker's tile: a padded box.
 std::int64_t tile_size(const Extents& piece) {
   return 2 * std::min(kBoxValues, padded(piece[1]) * padded(piece[2]));
@@ -53,7 +65,8 @@ struct DirectScratch {
     partials = arena.take<double>(padded(side) / kernels::kPatch);
 
     // The inversions run between the two uses of the packed Y, and take its room.
-    const bool packs = takes_integers(method.iteration, piece);
+    // Scratch has one size under every instruction set, so this is the one that packs most.
+    const bool packs = takes_integers(method.arithmetic, side, Isa::avx512);
     const std::int64_t pairs_size = packs ? padded(height) * padded(side) / 2 : 0;
     const bool is_long = height > std::max(kernels::kStretch, 8 * side);
     const std::int64_t totals_size = is_long ? 2 * padded(side) * square.stride : 0;
@@ -105,9 +118,9 @@ class DirectStep : DirectScratch {
         engine_{runner},
         floats_(kernels::matrix_kernels(runner.isa())),
         integers_(kernels::integer_kernels(runner.isa())),
-        multiply_integers_(!takes_integers(method.iteration, piece.size) ? nullptr
-                           : has_vnni()                                  ? integers_.multiply_vnni
-                                                                         : integers_.multiply),
+        multiply_integers_(!takes_integers(method.arithmetic, side, runner.isa()) ? nullptr
+                           : has_vnni() ? integers_.multiply_vnni
+                                        : integers_.multiply),
         is_wide_(piece.size[1] < piece.size[2]),
         is_turned_(is_wide_ != param.by_columns) {}
 

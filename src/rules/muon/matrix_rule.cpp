@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "linalg/integer_engine.h"
+#include "linalg/matrix_engine.h"
 #include "rules/muon/direct.h"
 #include "rules/muon/row_norm.h"
 #include "rules/muon/runners.h"
@@ -22,29 +22,14 @@ Extents piece_of(const Orthogonalization& method, const Sides& sides) {
 /// What X is multiplied by before the first step.
 float normalizer(const Orthogonalization& method, double squared_norm) {
   const auto round = [&](double x) {
-    return method.iteration.arithmetic == Arithmetic::bf16
-               ? to_float(to_bf16(static_cast<float>(x)))
-               : x;
+    return method.iteration.rounds_to_bf16 ? to_float(to_bf16(static_cast<float>(x))) : x;
   };
   // A division by the Schatten 4-norm cancels this one, which then only has to keep G in range.
-  const bool is_final = method.iteration.normalization == NsNormalization::frobenius;
+  const bool is_final = !method.iteration.by_schatten4;
   const double norm =
       round(round(std::sqrt(squared_norm)) + (is_final ? round(method.norm_added) : 0));
   const double divisor = std::max(norm, method.norm_floor);
   return static_cast<float>(1 / std::max(divisor, 0x1p-126));
-}
-
-template <class Runner>
-kernels::Matrix orthogonalize(const Iteration& iteration, const PieceScratch& scratch,
-                              std::int64_t height, std::int64_t side, double norm_added,
-                              const Runner& runner) {
-  if (takes_integers(iteration, {1, height, side}) &&
-      kernels::integer_kernels(runner.isa()).multiply != nullptr) {
-    IntegerEngine engine(runner, scratch);
-    return NewtonSchulz(engine, scratch, height, side).run(iteration, norm_added);
-  }
-  MatrixEngine<Runner> engine = {runner};
-  return NewtonSchulz(engine, scratch, height, side).run(iteration, norm_added);
 }
 
 template <class Runner>
@@ -57,7 +42,7 @@ void iterate_piece(const Orthogonalization& method, const BoundParam& param, std
   const std::int64_t length = param.oriented(piece.size)[2];
   const std::int64_t values = lines * length;
   Arena arena(memory);
-  const PieceScratch scratch(arena, iteration, piece.size);
+  const PieceScratch scratch(arena, piece.size);
 
   // `work` holds the piece as it is walked: by rows or by columns.
   kernels::Matrix work = {scratch.wholes[1], stride_of(lines, length)};
@@ -81,7 +66,7 @@ void iterate_piece(const Orthogonalization& method, const BoundParam& param, std
 
   // A square piece is turned so that Y is the same for every layout: X itself, or, to follow
   // PyTorch's roundings, its transpose.
-  const bool rounds = iteration.arithmetic == Arithmetic::bf16;
+  const bool rounds = iteration.rounds_to_bf16;
   const bool turned = lines == length ? param.by_columns != rounds : lines < length;
   const std::int64_t side = std::min(lines, length);
   const std::int64_t height = std::max(lines, length);
@@ -90,7 +75,7 @@ void iterate_piece(const Orthogonalization& method, const BoundParam& param, std
   engine.scale({{scratch.wholes[0], stride_of(height, side)}, work, factor, turned, rounds}, height,
                side);
   const kernels::Matrix y =
-      orthogonalize(iteration, scratch, height, side, method.norm_added * factor, runner);
+      NewtonSchulz(engine, scratch, height, side).run(iteration, method.norm_added * factor);
   kernels::Scaling back = {
       .out = {scratch.wholes[y.data == scratch.wholes[0] ? 1 : 0], work.stride},
       .in = y,
@@ -139,12 +124,12 @@ RuleScratch MatrixRule::scratch(const Rule& options, const Sides& sides) const {
   RuleScratch needs;
   if (own.poles > 0) {
     needs = direct_scratch(own, piece);
-    // Side by side, pieces wait for no factorization. That is worth as much as their momentum
-    // takes.
+    // On all threads at once, a piece keeps most of them waiting for its Cholesky factorization.
+    // So each worker may have room for a piece of its own, at up to the size of the momentum.
     needs.allowance = volume(sides.own) * std::int64_t{sizeof(float)};
   } else {
     Arena counter;
-    const PieceScratch counted(counter, own.iteration, piece);
+    const PieceScratch counted(counter, piece);
     needs.shareable = counter.bytes();
   }
   needs.shareable_tasks = Tiling(sides.own, piece).count();

@@ -13,9 +13,9 @@ struct Orthogonalization {
   std::int64_t head_splits = 1;
   std::int64_t tile_size = 0;  ///< 0 for no tiles.
   Iteration iteration = {};
-  int poles =
-      0;  ///< Of the direct method, which takes only the iteration's arithmetic. 0 to iterate.
-  double norm_added = 0;  ///< X is divided by max(|X| + norm_added, norm_floor).
+  int poles = 0;                            ///< Of the direct method; 0 to iterate.
+  Arithmetic arithmetic = Arithmetic::f32;  ///< Of the direct method's two large products.
+  double norm_added = 0;                    ///< X is divided by max(|X| + norm_added, norm_floor).
   double norm_floor = 0;
   double (*scale)(double rows, double columns) = nullptr;
   std::optional<double> row_norm_beta = {};  ///< Its running means are state tensor 1.

@@ -64,9 +64,9 @@ class Definition<Muon> final : public TypedRule<Muon, MatrixRule> {
   Orthogonalization method(const Rule& options) const override {
     const auto& rule = options_of(options);
     return {.head_splits = rule.head_splits,
-            .iteration = {rule.ns_steps, polynomials_of(rule.coefficients), rule.arithmetic,
-                          rule.normalization},
-            .poles = rule.method == MuonMethod::direct ? static_cast<int>(rule.poles) : 0,
+            .iteration = iteration_of(rule),
+            .poles = iterates(rule) ? 0 : static_cast<int>(rule.poles),
+            .arithmetic = rule.arithmetic,
             .norm_added = 1e-7,
             .scale = kScales[static_cast<std::size_t>(rule.scale)],
             .row_norm_beta = rule.row_norm_beta};

@@ -15,7 +15,7 @@ double load_momentum(const Block& block) {
   const std::int64_t ahead = lines_ahead(block);
   Wide squares;
   walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
-    at.expect_inputs(ahead, 1);
+    at.prefetch_inputs(ahead, 1);
     const V g = at.gradient();
     const V blend = at.average(at.advance(0, g, s.momentum), g, s.blend);
     const V x = s.round_bf16 ? round_bf16(blend) : blend;
@@ -31,7 +31,7 @@ void apply_work(const Block& block, float scale) {
   const auto s = block.scalars->own<MuonScalars>();
   const std::int64_t ahead = lines_ahead(block);
   walk(block, [&](const auto& at) SPANSTEP_LAMBDA {
-    at.expect_weights(ahead, 0);
+    at.prefetch_weights(ahead, 0);
     const V scaled = hn::Mul(at.work(), splat(scale));
     const V u = s.round_bf16 ? round_bf16(scaled) : scaled;
     const V w = at.weights();

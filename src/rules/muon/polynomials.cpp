@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "base/fail.h"
-#include "rules/arithmetic.h"
 
 namespace spanstep::internal {
 namespace {
@@ -71,26 +70,23 @@ Interval image(const NsStep& step, const Interval& values) {
 
 std::span<const NsStep> polynomials_of(const NsCoefficients& coefficients) {
   if (coefficients.list) return *coefficients.list;
-  if (coefficients.preset == NsPreset::jordan) return kJordan;
+  if (coefficients.preset == NsPreset::polar_express) return kPolarExpress;
   if (coefficients.preset == NsPreset::cubic5) return kCubic5;
-  return kPolarExpress;
+  return kJordan;
 }
 
-void check_convergence(const Muon& rule) {
-  const std::span<const NsStep> list = polynomials_of(rule.coefficients);
-  // Rounding leaves a normalized matrix with singular values a little above 1. By `Arithmetic`:
-  constexpr std::array kExcess = {1e-6, 5e-3, 1e-4};
-  const auto arithmetic = static_cast<std::size_t>(rule.arithmetic);
-  Interval values = {0, 1 + kExcess.at(arithmetic)};
-  for (std::int64_t step = 0; step < rule.ns_steps; ++step) {
-    values = image(list[std::min<std::int64_t>(step, std::ssize(list) - 1)], values);
+void check_convergence(const Iteration& iteration) {
+  // Rounding leaves a normalized matrix with singular values a little above 1.
+  Interval values = {0, 1 + (iteration.rounds_to_bf16 ? 5e-3 : 1e-6)};
+  for (std::int64_t step = 0; step < iteration.steps; ++step) {
+    values = image(iteration.at(step), values);
     if (const double far = values.high > -values.low ? values.high : values.low;
         std::abs(far) > 100)
       fail("muon: the coefficients diverge: step ", step + 1, " takes a singular value to ", far);
   }
   if (values.low < 0) {
-    fail("muon: the coefficients would step uphill: with ns_steps ", rule.ns_steps,
-         " and arithmetic ", kArithmeticNames[arithmetic],
+    fail("muon: the coefficients would step uphill: with ns_steps ", iteration.steps,
+         " and arithmetic ", iteration.rounds_to_bf16 ? "bf16" : "f32",
          ", they turn a singular value negative, as far as ", values.low);
   }
 }

@@ -70,6 +70,9 @@ struct OnOneWorker {
 };
 
 struct OnAllThreads {
+  /// A piece's phases follow each other while the threads are awake, so smaller ones pay.
+  static constexpr std::int64_t kHaste = 4;
+
   const StepContext& context;
 
   [[nodiscard]] std::int64_t workers() const { return context.threads.workers(); }
@@ -77,12 +80,12 @@ struct OnAllThreads {
 
   template <class Body>
   void run(std::int64_t count, std::int64_t cost, Body body) const {
-    context.threads.run(count, cost, [&](std::int64_t task, int) { body(task); });
+    context.threads.run(count, kHaste * cost, [&](std::int64_t task, int) { body(task); });
   }
 
   template <class Body>
   void stream(std::int64_t count, std::int64_t cost, Body body) const {
-    context.threads.run(count, cost, [&](std::int64_t task, int worker) {
+    context.threads.run(count, kHaste * cost, [&](std::int64_t task, int worker) {
       BlockLoader loader(context.settings, context.scratch.workers, worker);
       body(task, loader);
     });

@@ -9,7 +9,7 @@ namespace spanstep::internal::kernels::SPANSTEP_ISA {
 void rmsprop_kernel(const Block& block) {
   const auto s = block.scalars->own<RmsPropScalars>();
   walk_elements(block, [&](const auto& at) SPANSTEP_LAMBDA {
-    at.expect_more(1);
+    at.prefetch_ahead(1);
     const auto w = at.weights();
     const auto g = hn::MulAdd(w, at.splat(s.coupled_decay), at.gradient());
     const auto advance_precise = [&](int k, auto x) SPANSTEP_LAMBDA {

@@ -10,7 +10,7 @@ void schedule_free_adamw_kernel(const Block& block) {
   const auto s = block.scalars->own<ScheduleFreeScalars>();
   const auto rates = *static_cast<const ScheduleFreeRates*>(block.carry);
   walk_elements(block, [&](const auto& at) SPANSTEP_LAMBDA {
-    at.expect_more(1);
+    at.prefetch_ahead(1);
     char* place = at.state(1, at.precise_type());
     prefetch(place + at.index * size_of(at.precise_type()) + kBytesAhead);
     const auto g = at.gradient();

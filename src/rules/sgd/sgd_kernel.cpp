@@ -9,7 +9,7 @@ namespace spanstep::internal::kernels::SPANSTEP_ISA {
 void sgd_kernel(const Block& block) {
   const auto s = block.scalars->own<SgdScalars>();
   walk_elements(block, [&](const auto& at) SPANSTEP_LAMBDA {
-    at.expect_more(s.has_momentum ? 1 : 0);
+    at.prefetch_ahead(s.has_momentum ? 1 : 0);
     const auto w = at.weights();
     const auto g = hn::MulAdd(w, at.splat(s.coupled_decay), at.gradient());
     at.apply(s.has_momentum ? at.average(at.advance(0, g, s.momentum), g, s.direction) : g, w);
