@@ -42,8 +42,8 @@ def muon_axes(path: tuple[Any, ...], leaf: jax.Array) -> Any:
     return optax.contrib.MuonDimensionNumbers(axes[:first_output], axes[first_output:])
 
 
-def muon(**options: Any) -> tuple[Any, Any]:
-    rule = spanstep.Muon(lr=0.01, weight_decay=0.1, **options)
+def muon() -> tuple[Any, Any]:
+    rule = spanstep.Muon(lr=0.01, weight_decay=0.1)
     return spanstep.jax.optimizer(rule, partner=spanstep.AdamW(lr=1e-3)), optax.contrib.muon(
         0.01,
         weight_decay=0.1,
@@ -58,7 +58,6 @@ PAIRS: dict[str, Callable[[], tuple[Any, Any]]] = {
         optax.adamw(1e-3, weight_decay=0.1),
     ),
     "muon": muon,
-    "muon-direct-i16": lambda: muon(method="direct", arithmetic="i16"),
 }
 
 

@@ -94,7 +94,7 @@ def kvarn(is_keys: bool, x: torch.Tensor) -> tuple[torch.Tensor, float]:
 def codebook(x: torch.Tensor) -> tuple[torch.Tensor, float]:
     """spanstep's plain quantizer, with an f16 codebook for each 32 channels of a page."""
     pages = x.reshape(-1, PAGE_TOKENS, x.shape[-1])
-    lut = spanstep.Lut(bits=4, group_size=32, fit="density")
+    lut = spanstep.Lut(bits=4, group_size=32)
     codes, books = lut.quantize(pages)
     decoded = torch.from_numpy(lut.dequantize(codes, books.astype("float16"), pages.shape))
     return decoded.view(x.shape), (4 * codes.size + 16 * books.size) / x.numel()

@@ -162,9 +162,7 @@ def main() -> None:
     if hasattr(torch.optim, "Muon") and "bf16" in Path("/proc/cpuinfo").read_text():
         peers["torch.optim.Muon"] = torch.optim.Muon(parameters(BLOCK)).step
     contest("Muon", spanstep.Muon(), BLOCK, peers)
-    contest("Muon in i16", spanstep.Muon(arithmetic="i16"), BLOCK, peers)
-    contest("Direct Muon", spanstep.Muon(method="direct"), BLOCK, peers)
-    contest("Direct Muon in i16", spanstep.Muon(method="direct", arithmetic="i16"), BLOCK, peers)
+    contest("Muon by Newton-Schulz", spanstep.Muon(method="newton_schulz"), BLOCK, peers)
     compare("Attention", *attention(folder, args.threads))
     if args.chart:
         args.chart.write_text(ratio_chart("A peer's time for a step, over spanstep's", ratios))

@@ -15,7 +15,8 @@ else()
   add_subdirectory(${library} library EXCLUDE_FROM_ALL)
 endif()
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp tables.cpp xla_step.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp optimizer.cpp quantizer.cpp tables.cpp
+                    xla_step.cpp)
 target_include_directories(_core PRIVATE ${library}/src)
 target_link_libraries(_core PRIVATE spanstep::spanstep)
 

@@ -8,9 +8,9 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-HEAD = """from collections.abc import Sequence
+HEAD = """from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, SupportsFloat
 
 from ._options import {base}
 """
@@ -18,7 +18,10 @@ docstring = runpy.run_path(str(Path(__file__).parent / "spanstep/_meanings.py"))
 
 
 def stub(base: str, entry: dict[str, Any]) -> str:
-    options = "".join(f"    {name}: {kind} = ...\n" for name, kind, _ in entry["options"])
+    kinds = {name: kind for name, kind, _ in entry["options"]}
+    if base == "Rule":
+        kinds["lr"] += " | SupportsFloat | Callable[[Any], Any]"
+    options = "".join(f"    {name}: {kind} = ...\n" for name, kind in kinds.items())
     body = textwrap.indent(f'"""{docstring(entry)}\n"""\n', "    ") + options
     return f"\n@dataclass(kw_only=True, frozen=True)\nclass {entry['class']}({base}):\n{body}"
 

@@ -5,14 +5,14 @@
 #include <memory>
 #include <new>
 
-#include "spanstep/c_api.h"
+#include "spanstep/runtime.h"
 #include "xla_abi.h"
 
 namespace spanstep::internal::python {
 
 /// Runs the library's tasks on XLA's threads. OpenMP's would go on spinning after a step, on the
 /// cores that the next forward pass needs.
-class XlaPool {
+class XlaPool final : public Executor {
  public:
   /// `most_threads` is 0 for all that XLA has.
   XlaPool(const xla::Call& call, std::int64_t most_threads) : call_(call) {
@@ -21,8 +21,8 @@ class XlaPool {
     if (most_threads > 0) workers_ = std::min(workers_, most_threads);
   }
 
-  [[nodiscard]] spanstep_executor executor() {
-    return {run, this, static_cast<std::int32_t>(std::max<std::int64_t>(workers_, 1))};
+  [[nodiscard]] int workers() const override {
+    return static_cast<int>(std::max<std::int64_t>(workers_, 1));
   }
 
  private:
@@ -38,7 +38,7 @@ class XlaPool {
     }
 
     std::int64_t count = 0;
-    spanstep_task task = nullptr;
+    TaskFunction task = nullptr;
     void* context = nullptr;
     std::atomic<int> joined = 0;
     std::atomic<std::int64_t> next = 0;
@@ -51,18 +51,17 @@ class XlaPool {
     (*job)->work();
   }
 
-  static void run(void* host, std::int64_t count, spanstep_task task, void* context) {
-    const auto& pool = *static_cast<const XlaPool*>(host);
+  void run(std::int64_t count, TaskFunction task, void* context) override {
     Share job;
     try {
       job = std::make_shared<Job>();
       job->count = count;
       job->task = task;
       job->context = context;
-      for (std::int64_t helper = 1; helper < std::min(pool.workers_, count); ++helper) {
+      for (std::int64_t helper = 1; helper < std::min(workers_, count); ++helper) {
         auto* share = new Share(job);
-        xla::Schedule request = {{sizeof(request)}, pool.call_.context, help, share};
-        if (!pool.succeeded(pool.call_.api->schedule(&request))) delete share;
+        xla::Schedule request = {{sizeof(request)}, call_.context, help, share};
+        if (!succeeded(call_.api->schedule(&request))) delete share;
       }
     } catch (const std::bad_alloc&) {  // An executor must not throw.
       for (std::int64_t index = 0; !job && index < count; ++index) task(context, index, 0);

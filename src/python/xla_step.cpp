@@ -15,35 +15,23 @@
 #include <utility>
 #include <vector>
 
+#include "engine/options.h"
+#include "engine/rule_json.h"
+#include "spanstep/c_api.h"
 #include "xla_pool.h"
 
 namespace spanstep::internal::python {
 namespace {
 
-void require(spanstep_status status) {
-  if (status > SPANSTEP_SKIPPED) throw std::runtime_error(spanstep_last_error());
-}
-
-std::int32_t dtype_of(const xla::Buffer& buffer) {
-  switch (buffer.type) {
-    case xla::Type::bf16:
-      return SPANSTEP_BF16;
-    case xla::Type::f16:
-      return SPANSTEP_F16;
-    case xla::Type::f64:
-      return SPANSTEP_F64;
-    default:  // Also the 32-bit words in which float64 state is kept beside narrower weights.
-      return SPANSTEP_F32;
-  }
-}
-
-bool is_half(const xla::Buffer& buffer) {
-  return buffer.type == xla::Type::bf16 || buffer.type == xla::Type::f16;
+DType dtype_of(const xla::Buffer& buffer) {
+  if (buffer.type == xla::Type::bf16) return DType::bf16;
+  if (buffer.type == xla::Type::f16) return DType::f16;
+  return buffer.type == xla::Type::f64 ? DType::f64 : DType::f32;
 }
 
 std::size_t bytes_of(const xla::Buffer& buffer) {
-  const std::int64_t width = is_half(buffer) ? 2 : buffer.type == xla::Type::f64 ? 8 : 4;
-  return std::accumulate(buffer.shape, buffer.shape + buffer.rank, width, std::multiplies());
+  return std::accumulate(buffer.shape, buffer.shape + buffer.rank, size_of(dtype_of(buffer)),
+                         std::multiplies<std::int64_t>());
 }
 
 /// Hands out the entries of a list in order.
@@ -81,8 +69,8 @@ struct Bound {
   std::string key;  ///< All that decides the binding.
   std::int64_t steps = 0;
   std::vector<std::span<std::byte>> changes = {};
-  std::unique_ptr<spanstep_optimizer, void (*)(spanstep_optimizer*)> optimizer = {
-      nullptr, spanstep_optimizer_destroy};
+  std::vector<double> rates = {};  ///< The groups' own, before the call's factors.
+  Optimizer optimizer{};
 };
 
 /// That of the last step. A training loop that donates its arrays mostly comes back with the same
@@ -95,7 +83,7 @@ std::string key_of(const xla::Call& call) {
   std::string key(text.data, text.size);
   key.append(static_cast<const char*>(numbers.data), numbers.count * sizeof(std::int64_t));
   for (const xla::Buffers& list : {call.operands, call.results}) {
-    for (std::int64_t i = 2; i < list.count; ++i) {  // Both start with two scalars.
+    for (std::int64_t i = 2; i < list.count; ++i) {  // Both start with two that are not bound.
       key.append(reinterpret_cast<const char*>(&list.entries[i]->data), sizeof(void*));
       key.push_back(static_cast<char>(list.entries[i]->type));
     }
@@ -115,89 +103,59 @@ class TreeCall {
         averages_(numbers_.next() != 0),
         pool_(call, numbers_.next()),
         steps_(*static_cast<const std::int32_t*>(operands_.next()->data)),
-        lr_scale_(*static_cast<const float*>(operands_.next()->data)),
+        factors_(static_cast<const float*>(operands_.next()->data)),
         options_(text_.next_string()),
         schedule_(text_.next_string()) {}
 
   void run() { averages_ ? average() : step(); }
 
  private:
-  struct Leaf {
-    std::int64_t group = 0;
-    spanstep_view view = {};
-    std::int64_t id = 0;
-
-    [[nodiscard]] spanstep_view over(const xla::Buffer& buffer, void* data) const {
-      spanstep_view result = view;
-      result.data = data;
-      result.dtype = dtype_of(buffer);
-      return result;
-    }
-  };
-
-  [[nodiscard]] spanstep_optimizer* optimizer() const { return bound_->optimizer.get(); }
-
   /// Makes an optimizer that has the groups, but no leaves yet.
   void create(std::string key) {
     bound_ = std::make_unique<Bound>(Bound{std::move(key), steps_});
-    spanstep_optimizer* made = nullptr;
-    require(spanstep_optimizer_create(options_, &made));
-    bound_->optimizer.reset(made);
+    OptimizerOptions options;
+    JsonOptions("optimizer", options_).read("optimizer", fields_of(options));
+    bound_->optimizer.set_options(options);
     for (std::int64_t left = numbers_.next(); left > 0; --left) {
-      const char* group = text_.next_string();
-      require(spanstep_optimizer_add_group(made, group, nullptr));
-      spanstep_rule* rule = nullptr;
-      require(spanstep_rule_create(group, &rule));
-      rules_.emplace_back(rule, spanstep_rule_destroy);
+      Precision precision;
+      const Rule rule = parse_rule({"group", text_.next_string()}, precision);
+      bound_->optimizer.add_group(rule, precision);
+      bound_->rates.push_back(std::visit([](const auto& own) { return own.lr; }, rule));
     }
     for (const xla::Buffer* result : std::span(call_.results.entries, call_.results.count))
       taken_.insert(result->data);
   }
 
-  Leaf next_leaf() {
-    Leaf leaf = {numbers_.next()};
-    leaf.view.rank = static_cast<std::int32_t>(std::min<std::int64_t>(numbers_.next(), 3));
-    std::copy_n(numbers_.take(leaf.view.rank), leaf.view.rank, leaf.view.shape);
-    std::copy_n(numbers_.take(leaf.view.rank), leaf.view.rank, leaf.view.strides);
-    return leaf;
-  }
-
   /// The memory of an operand that is only read, or a copy. XLA may keep equal arrays in one
   /// buffer, which the library would take for tied weights.
-  void* unshared(const xla::Buffer& buffer) {
-    if (taken_.insert(buffer.data).second) return buffer.data;
-    std::vector<double>& copy = copies_.emplace_back(bytes_of(buffer) / sizeof(double) + 1);
-    return std::memcpy(copy.data(), buffer.data, bytes_of(buffer));
+  void* unshared(void* data, std::size_t bytes) {
+    if (taken_.insert(data).second) return data;
+    return std::memcpy(copies_.emplace_back(bytes / sizeof(double) + 1).data(), data, bytes);
   }
 
-  void add(Leaf& leaf, const spanstep_view& weights) {
-    spanstep_state state = {};
-    require(spanstep_rule_state(rules_.at(leaf.group).get(), &weights, nullptr, 0, &state));
-    for (spanstep_view& tensor : std::span(state.tensors, state.count)) {
+  /// Registers the next leaf. Returns its id, and the view of its result.
+  std::pair<ParamId, View> add_leaf() {
+    Optimizer& optimizer = bound_->optimizer;
+    const auto group = GroupId(numbers_.next());
+    const xla::Buffer& given = *operands_.next();
+    View weights(unshared(given.data, bytes_of(given)), dtype_of(given),
+                 static_cast<int>(std::min<std::int64_t>(numbers_.next(), 3)), {}, {});
+    std::copy_n(numbers_.take(weights.rank), weights.rank, weights.shape.begin());
+    std::copy_n(numbers_.take(weights.rank), weights.rank, weights.strides.begin());
+    const xla::Buffer& result = *results_.next();
+    if (!averages_) operands_.next();  // The gradient, which is the result's memory.
+
+    State state(optimizer.rule(group), weights, optimizer.precision(group));
+    for (StateTensor& tensor : state.tensors()) {
       const xla::Buffer& operand = *operands_.next();
-      tensor.data = averages_ ? unshared(operand) : results_.next()->data;
+      const std::int64_t bytes = tensor.view.size() * size_of(tensor.view.dtype);
+      tensor.view.data = averages_ ? unshared(operand.data, bytes) : results_.next()->data;
     }
-    require(spanstep_optimizer_add_param_with_state(optimizer(), leaf.group, text_.next_string(),
-                                                    &weights, &state, &leaf.id));
-    require(spanstep_optimizer_set_step_count(optimizer(), leaf.id, steps_));
-  }
-
-  void bind_for_step() {
-    while (!numbers_.empty()) {
-      Leaf leaf = next_leaf();
-      const xla::Buffer& weights = *operands_.next();
-      const xla::Buffer& gradient = *operands_.next();
-      const xla::Buffer& result = *results_.next();
-      // Only a step in place keeps a master copy, or rounds stochastically.
-      const bool in_place = is_half(weights);
-      add(leaf, leaf.over(weights, in_place ? result.data : unshared(weights)));
-      const spanstep_view view = leaf.over(gradient, in_place ? unshared(gradient) : result.data);
-      if (!in_place) {
-        require(spanstep_optimizer_set_output(optimizer(), leaf.id, &view));
-        bound_->changes.emplace_back(static_cast<std::byte*>(result.data), bytes_of(result));
-      }
-      require(spanstep_optimizer_set_grad(optimizer(), leaf.id, &view));
-    }
+    const ParamId id = optimizer.add(group, text_.next_string(), weights, {}, state);
+    optimizer.set_step_count(id, steps_);
+    if (!averages_)
+      bound_->changes.emplace_back(static_cast<std::byte*>(result.data), bytes_of(result));
+    return {id, {result.data, dtype_of(result), weights.rank, weights.shape, weights.strides}};
   }
 
   void step() {
@@ -205,18 +163,24 @@ class TreeCall {
     auto& norm = *static_cast<float*>(results_.next()->data);
     bound_.reset(last_bound.exchange(nullptr));
     if (std::string key = key_of(call_); !bound_ || bound_->key != key || bound_->steps != steps_) {
-      create(std::move(key));
-      bind_for_step();
+      for (create(std::move(key)); !numbers_.empty();) {
+        const auto [id, change] = add_leaf();
+        bound_->optimizer.set_output(id, change);
+        bound_->optimizer.set_grad(id, change);
+      }
     }
-    const spanstep_executor executor = pool_.executor();
-    require(spanstep_optimizer_set_executor(optimizer(), &executor));
-    spanstep_step_options options = SPANSTEP_STEP_DEFAULTS;
-    options.lr_scale = lr_scale_;
-    if (*schedule_ != '\0') require(spanstep_schedule(schedule_, steps_, &options.lr_scale));
-    spanstep_step_report report = {};
-    require(spanstep_optimizer_step(optimizer(), &options, &report));
-    applied = report.applied != 0;
-    norm = static_cast<float>(report.grad_norm);
+    Optimizer& optimizer = bound_->optimizer;
+    OptimizerOptions options = optimizer.options();
+    options.executor = &pool_;
+    optimizer.set_options(options);
+    for (std::size_t group = 0; group < bound_->rates.size(); ++group)
+      optimizer.set_lr(GroupId(group), bound_->rates[group] * factors_[1 + group]);
+    double lr_scale = factors_[0];
+    if (*schedule_ != '\0' && spanstep_schedule(schedule_, steps_, &lr_scale) != SPANSTEP_OK)
+      throw std::runtime_error(spanstep_last_error());
+    const StepReport report = optimizer.step({.lr_scale = lr_scale});
+    applied = report.applied;
+    norm = static_cast<float>(report.grad_norm.value_or(-1));
     if (applied) {
       ++bound_->steps;
     } else {
@@ -227,14 +191,9 @@ class TreeCall {
   }
 
   void average() {
-    create({});
-    while (!numbers_.empty()) {
-      Leaf leaf = next_leaf();
-      const xla::Buffer& weights = *operands_.next();
-      const xla::Buffer& result = *results_.next();
-      add(leaf, leaf.over(weights, unshared(weights)));
-      const spanstep_view out = leaf.over(result, result.data);
-      require(spanstep_optimizer_average(optimizer(), leaf.id, &out));
+    for (create({}); !numbers_.empty();) {
+      const auto [id, out] = add_leaf();
+      bound_->optimizer.average(id, out);
     }
   }
 
@@ -246,12 +205,11 @@ class TreeCall {
   bool averages_;
   XlaPool pool_;
   std::int64_t steps_;
-  float lr_scale_;
+  const float* factors_;
   const char* options_;
   const char* schedule_;
   std::unordered_set<const void*> taken_;
   std::vector<std::vector<double>> copies_;
-  std::vector<std::unique_ptr<spanstep_rule, void (*)(spanstep_rule*)>> rules_;
   std::unique_ptr<Bound> bound_;
 };
 

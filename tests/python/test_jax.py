@@ -270,8 +270,8 @@ def test_mistakes_get_clear_errors():
         spanstep.jax.optimizer(dataclasses.replace(rule, beta1=1))
     with pytest.raises(ValueError, match='"b": muon needs a matrix'):
         spanstep.jax.optimizer(spanstep.Muon()).init(params)
-    with pytest.warns(UserWarning, match="none takes muon"):
-        spanstep.jax.optimizer(spanstep.Muon(), partner=rule).init(params)
+    with pytest.raises(TypeError, match="weight_decay is traced or a schedule, but only lr"):
+        spanstep.jax.optimizer(spanstep.AdamW(weight_decay=optax.constant_schedule(1)))
     with pytest.raises(jax.errors.JaxRuntimeError, match="lr_scale is -1"):
         downhill = spanstep.jax.optimizer(rule, schedule=lambda step: -1.0)
         jax.block_until_ready(downhill.update(params, state, params))
@@ -289,3 +289,53 @@ def test_steps_on_the_same_buffers_follow_a_state_that_was_put_back():
 
     found = jax.lax.fori_loop(0, 8, restart_at_five, (params, tx.init(params)))
     assert same(found, train(tx, params, jax.tree.map(lambda g: g[5:], gradients)))
+
+
+def test_a_rate_may_be_an_optax_schedule_for_each_rule():
+    params, gradients = tree(SMALL), tree(SMALL, 30)
+    rates = {"w": optax.cosine_decay_schedule(3e-2, 30), "b": optax.linear_schedule(0.1, 0, 30)}
+    ours = spanstep.jax.optimizer(
+        spanstep.AdamW(lr=rates["w"]), partner=spanstep.AdamW(lr=rates["b"])
+    )
+    theirs = optax.partition(
+        {name: optax.adam(rate) for name, rate in rates.items()}, {"w": "w", "b": "b"}
+    )
+    found, expected = (train(tx, params, gradients)[0] for tx in (ours, theirs))
+    assert max(abs(found[name] - expected[name]).max() for name in SMALL) < 1e-4
+
+
+def test_an_injected_rate_takes_200_values_in_one_compilation():
+    params, compiled = tree(SMALL), []
+    tx = optax.inject_hyperparams(lambda lr: spanstep.jax.optimizer(spanstep.Sgd(lr=lr)))(lr=1.0)
+    state = tx.init(params)
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, **__: compiled.append(event)
+    )
+    for step in range(200):
+        if step == 2:
+            assert compiled
+            compiled.clear()
+        state.hyperparams["lr"] = jnp.float32(step)
+        updates, state = tx.update(params, state, params)
+        assert np.array_equal(updates["b"], -step * params["b"])
+    assert not compiled
+    assert same(jax.jit(tx.update)(params, state, params)[0], updates)
+
+
+def test_it_takes_extra_arguments_and_maps_over_its_state():
+    params = tree(SMALL)
+    tx = spanstep.jax.optimizer(spanstep.AdamW())
+    plateau = optax.chain(tx, optax.contrib.reduce_on_plateau())
+    updates, state = tx.update(params, tx.init(params), params, value=1.0)
+    assert same(plateau.update(params, plateau.init(params), params, value=1.0)[0], updates)
+    doubled = optax.tree_map_params(tx, lambda x: 2 * x, state)
+    assert doubled.steps == 1 and same(
+        doubled.tensors, jax.tree.map(lambda x: 2 * x, state.tensors)
+    )
+
+
+def test_bf16_keeps_small_steps_under_apply_if_finite():
+    params = {"w": jnp.ones(4, jnp.bfloat16)}
+    gradients = {"w": jnp.ones((201, 4), jnp.bfloat16).at[7].set(jnp.nan)}
+    tx = optax.apply_if_finite(spanstep.jax.optimizer(spanstep.AdamW()), 3)
+    assert (train(tx, params, gradients)[0]["w"] == jnp.bfloat16(0.8)).all()

@@ -41,3 +41,23 @@ def test_an_error_in_mid_prompt_leaves_the_cache_as_it_was(tmp_path):
         cache.extend(queries[:, 1:], keys, values, 0.2)
     cache.save(tmp_path / "after")
     assert (tmp_path / "after").read_bytes() == (tmp_path / "before").read_bytes()
+
+
+def test_ranges_mask_each_token_and_erase_closes_the_gap():
+    zeros, values = np.zeros((1, 3, 1), np.float32), np.float32([[[1], [2], [6]]])
+    cache = spanstep.KvCache(kv_heads=1, head_dim=1)
+    out, sums = cache.extend_within(zeros, zeros, values, 1, [(0, 3), (1, 3), (1, 3)])
+    assert out.ravel().tolist() == [1, 2, 4] and np.allclose(np.exp(sums), [[1, 1, 2]])
+    cache.erase(1, 2)
+    assert cache.attend_within(zeros, 1, [(0, 2), (1, 2), (0, 0)])[0].ravel().tolist() == [
+        3.5,
+        6,
+        0,
+    ]
+    for wrong, cause in (
+        ([(0, 2)], "there are 1"),
+        ([(0.0, 2.0)] * 3, "whole"),
+        ([(0, 3)] * 3, "up to 3"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            cache.attend_within(zeros, 1, wrong)

@@ -258,3 +258,55 @@ def test_weights_load_into_a_dict(tmp_path):
     assert all((weights[name] == 2).all() for name in saved)
     assert type(weights["jax"]) is type(first["jax"]) and (first["jax"] == 1).all()
     assert weights["numpy"] is first["numpy"]
+
+
+def test_a_removed_parameter_lets_go_of_its_arrays_and_its_name():
+    weights, gradient = ones(3), ones(3)
+    opt, watched = (
+        single(weights, gradient, spanstep.Sgd(lr=1, momentum=0.5)),
+        weakref.ref(gradient),
+    )
+    opt.step()
+    opt.reset("w")
+    opt.step()
+    assert (weights == -1).all()
+    del gradient
+    opt.remove("w")
+    assert watched() is None and opt.step().stepped == 0
+    for call in opt.remove, opt.reset:
+        with pytest.raises(KeyError, match='no parameter is named "w"'):
+            call("w")
+    with pytest.raises(ValueError, match="shape"):
+        opt.add(0, "w", weights, ones(4))
+    opt.add(0, "w", weights, ones(3))
+    assert pickle.loads(pickle.dumps(opt)).step().stepped == 1
+
+
+def test_an_interrupted_add_or_remove_happens_whole_or_not_at_all():
+    def act(opt):
+        opt.add(0, "new", ones(3), ones(3))
+        opt.remove("w")
+
+    for opt in interruptions(lambda: single(ones(3), ones(3)), act):
+        gc.collect(0)
+        names = [param["name"] for param in opt.describe()["params"]]
+        assert opt.step().stepped == len(names)
+        for name in names:
+            opt.remove(name)
+
+
+def test_updates_of_bf16_weights_add_up():
+    weights, opt = jnp.ones(3, jnp.bfloat16), spanstep.Optimizer()
+    opt.declare(opt.add_groups(spanstep.Muon(), spanstep.AdamW()), "w", weights)
+    for _ in range(200):
+        weights += opt.updates({"w": weights}, {"w": ones(3)})["w"].astype(jnp.bfloat16)
+    assert (weights == jnp.bfloat16(0.8)).all()
+
+
+def test_a_pickled_quantizer_keeps_its_fit():
+    values = np.array([[0] * 29 + [1, 2, 3]], np.float32)
+    old = spanstep.Lut.__new__(spanstep.Lut)
+    old.__setstate__({"options": {}})  # As 0.4 stored `Lut()`.
+    for lut, last in (old, 2.5), (spanstep.Lut(), 3):
+        twin = pickle.loads(pickle.dumps(lut))
+        assert twin.unpack(twin.pack(values))[0, -1] == last

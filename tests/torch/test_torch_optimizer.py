@@ -95,17 +95,21 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     for param, each in (weights, opt), (other, other_opt):
         param.grad = torch.ones_like(param)
         each.step()
-    before = opt.state_dict()
+    before = copy.deepcopy(opt.state_dict())
     with pytest.raises(ValueError, match="shape"):
         opt.load_state_dict(other_opt.state_dict())
     edited = opt.state_dict()
     edited["param_groups"][0]["betas"] = 0.5, 0.999
     with pytest.raises(ValueError, match="beta1 0.9, but"):
         opt.load_state_dict(edited)
-    with pytest.raises(ValueError, match="not from a spanstep"):
-        opt.load_state_dict(torch.optim.AdamW([weights]).state_dict())
-    stored = (each["state"]["spanstep"]["checkpoint"] for each in (before, opt.state_dict()))
-    assert torch.equal(*stored) and opt.param_groups[0]["lr"] == 0.01
+    with pytest.raises(ValueError, match="option dampening, which adamw has not"):
+        opt.load_state_dict(torch.optim.SGD([weights]).state_dict())
+    edited = copy.deepcopy(before)
+    del edited["state"][0]["exp_avg_sq"]
+    with pytest.raises(ValueError, match="lacks exp_avg_sq"):
+        opt.load_state_dict(edited)
+    torch.testing.assert_close(opt.state_dict()["state"], before["state"], rtol=0, atol=0)
+    assert opt.param_groups[0]["lr"] == 0.01
 
 
 def test_deleting_a_parameters_state_resets_it():
@@ -156,12 +160,13 @@ def test_each_step_takes_the_tensors_as_they_are_then():
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
     weights.grad = gradient * torch.nan
-    opt.step()
+    with pytest.warns(RuntimeWarning, match="group 0, parameter 0"):
+        opt.step()
     assert not opt.last_report.applied and torch.equal(weights, -2 * gradient)
     weights.data, weights.grad = weights.data.double(), None
     weights.grad = torch.ones_like(weights)
-    with pytest.raises(ValueError, match="must stay f32"):
-        opt.step()
+    opt.step()
+    assert torch.equal(weights, -2 * gradient.double() - 1)
 
 
 def test_weights_in_a_mapped_file_need_not_be_aligned():
@@ -185,13 +190,12 @@ def test_the_average_is_a_new_tensor():
     assert (opt.average(weights).item(), weights.item()) == (-1.5, -2)
 
 
-def test_a_model_that_is_converted_in_mid_run_goes_on_after_a_reload():
+def test_a_model_that_is_converted_in_mid_run_goes_on():
     models = network(), network()
     for model in models:
         opt = with_muon(model)
         train(model, opt, range(3))
         if model is models[1]:
             model.to(torch.float64, memory_format=torch.channels_last)
-            opt.load_state_dict(opt.state_dict())
         train(model, opt, range(3, 6))
     assert distance(*models) < 1e-4

@@ -1,8 +1,8 @@
 """Modern optimizers and a quantized KV cache for the CPU, on NumPy and DLPack arrays.
 
 opt = spanstep.Optimizer(max_grad_norm=1.0)
-group = opt.add_group(spanstep.Muon(lr=0.02))
-opt.add(group, "w", w, dw)
+groups = opt.add_groups(spanstep.Muon(lr=0.02), spanstep.AdamW())
+opt.add(groups, "w", w, dw)
 opt.step()
 
 For JAX there is `spanstep.jax.optimizer`, and for PyTorch `spanstep.torch.Optimizer`.

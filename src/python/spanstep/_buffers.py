@@ -1,9 +1,7 @@
-"""The caller's arrays, taken without a copy; and objects of the C interface."""
+"""The caller's arrays, taken without a copy."""
 
-import errno
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -168,9 +166,7 @@ def phantom(dtype: int, shape: Sequence[int], strides: Sequence[int]) -> Buffer:
     is_bf16 = DTYPES[dtype] == "bfloat16"
     one = np.zeros(1, np.uint16 if is_bf16 else DTYPES[dtype])
     spread = np.lib.stride_tricks.as_strided(one, shape, [one.itemsize * s for s in strides])
-    buffer = Buffer(spread, is_bf16)
-    buffer.is_bound = False
-    return buffer
+    return Buffer(spread, is_bf16)
 
 
 def array_like(buffer: _core.Buffer) -> Floats:
@@ -182,28 +178,6 @@ def array_like(buffer: _core.Buffer) -> Floats:
     return dense.transpose([order.index(axis) for axis in range(len(order))])
 
 
-def raw(data: Array) -> tuple[Buffer, int]:
-    """The bytes of a contiguous object, and their number, as the C interface takes them."""
-    flat = np.frombuffer(data, np.uint8)
-    return NumpyBuffer(flat), flat.size
-
-
-class Object:
-    """Calls work without the GIL, so threads that share an object wait for each other."""
-
-    def __init__(self, kind: str, handle: object) -> None:
-        self._kind, self._handle, self._lock = kind, handle, threading.RLock()
-
-    def _call(self, name: str, *arguments: object, **keywords: object) -> list[Any]:
-        """core.cpp explains the keywords."""
-        function = getattr(_core, f"{self._kind}_{name}")
-        try:
-            with self._lock:
-                results: list[Any] = function(self._handle, *arguments, **keywords)
-        except OSError as error:
-            # The library's message ends with the system's, whose number picks Python's class.
-            for number in errno.errorcode:
-                if str(error).endswith(f": {os.strerror(number)}"):
-                    raise OSError(number, str(error)) from None
-            raise
-        return results
+def raw(data: Array) -> Buffer:
+    """The bytes of a contiguous object."""
+    return NumpyBuffer(np.frombuffer(data, np.uint8))

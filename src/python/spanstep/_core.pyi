@@ -1,8 +1,6 @@
-from collections.abc import Callable
 from typing import Any
 
 class Buffer:
-    is_bound: bool
     def __init__(self, array: object, is_bf16: bool, /) -> None: ...
     @property
     def address(self) -> int: ...
@@ -16,8 +14,20 @@ class Buffer:
 def version() -> str: ...
 def option_tables() -> str: ...
 def dlpack_flags(capsule: object, /) -> int: ...
-def leaf_layout(
-    group: str, name: str, shape: list[int], dtype: int, fan_out: list[int], stack: list[int], /
-) -> str: ...
+def layout(
+    group: bytes,
+    name: str,
+    dtype: int,
+    shape: list[int],
+    strides: list[int],
+    fan_out: list[int],
+    stack: list[int],
+    /,
+) -> dict[str, Any]: ...
+def schedule(settings: bytes, step: int, /) -> float: ...
 def xla_handler() -> object: ...
-def __getattr__(name: str) -> Callable[..., list[Any]]: ...
+
+Optimizer: Any
+Lut: Any
+PackedPage: Any
+KvCache: Any

@@ -36,7 +36,7 @@ class StepOptions(TypedDict, total=False):
 
 
 class LoadOptions(TypedDict, total=False):
-    weights: bool | Mapping[str, Any]
+    weights: bool | Mapping[str, Any] | None
     partial: bool
     keep_options: bool
 

@@ -1,5 +1,6 @@
 """The lookup-table quantizer."""
 
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from . import _core
-from ._buffers import Array, Floats, Object, raw, readable, writable
+from ._buffers import Array, Floats, raw, readable, writable
 from ._keywords import LutOptions
 from ._options import encoded
 
@@ -19,18 +20,18 @@ class PackedPage:
     """One quantized [tokens, dim] page. `stored` is its bytes, from which it can be made again."""
 
     def __init__(self, stored: bytes) -> None:
-        self._adopt(*_core.page_create(*raw(stored)))
+        self._adopt(_core.PackedPage(raw(stored)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedPage, (self.stored,)
 
-    def _adopt(self, handle: object) -> None:
-        self._handle = handle
-        info: tuple[bytes, int, int] = _core.page_describe(handle)[0]
+    def _adopt(self, page: Any) -> None:
+        self._core = page
+        info: tuple[bytes, int, int] = page.describe()
         self.stored, self.tokens, self.dim = info
 
 
-class Lut(Object):
+class Lut:
     """Quantizes [tokens, dim] or [pages, tokens, dim] with fitted tables.
 
     bits: Of a code, 1 to 8. By default 4.
@@ -43,21 +44,22 @@ class Lut(Object):
     """
 
     def __init__(self, **options: "Unpack[LutOptions]") -> None:
-        super().__init__("lut", *_core.lut_create(encoded(options)))
+        self._core, self._lock = _core.Lut(encoded(options)), threading.RLock()
         self._options = options
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"options": self._options}
+        return {"options": {"fit": "density", **self._options}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Lut.__init__(self, **state["options"])
+        Lut.__init__(self, **{"fit": "quantile", **state["options"]})  # What 0.4 left unsaid.
 
     def quantize(self, values: Array) -> tuple[npt.NDArray[np.uint8], Floats]:
         """The codes and the codebooks, both flat."""
         buffer = readable(values, "values")
-        code_count, level_count = self._call("sizes", buffer)
+        code_count, level_count = self._core.sizes(buffer)
         codes, books = np.empty(code_count, np.uint8), np.empty(level_count, np.float32)
-        self._call("quantize", buffer, writable(codes, "codes"), writable(books, "codebooks"))
+        with self._lock:
+            self._core.quantize(buffer, writable(codes, "codes"), writable(books, "codebooks"))
         return codes, books
 
     def dequantize(self, codes: Array, codebooks: Array, shape: Sequence[int]) -> Floats:
@@ -67,26 +69,32 @@ class Lut(Object):
             np.ascontiguousarray(codes).astype(np.uint8, casting="safe", copy=False),
             np.ascontiguousarray(codebooks, np.float32),
         ]
-        needed, sizes = self._call("sizes", readable(out, "out")), [array.size for array in given]
+        needed, sizes = (
+            list(self._core.sizes(readable(out, "out"))),
+            [array.size for array in given],
+        )
         if sizes != needed:
             raise ValueError(
                 f"the codes and codebooks have {sizes} entries, but {out.shape} needs {needed}"
             )
-        self._call(
-            "dequantize", *(readable(array, "codes") for array in given), writable(out, "out")
-        )
+        with self._lock:
+            self._core.dequantize(
+                *(readable(array, "codes") for array in given), writable(out, "out")
+            )
         return out
 
     def pack(self, values: Array) -> PackedPage:
         """Quantizes one [tokens, dim] page into its packed form."""
         page = PackedPage.__new__(PackedPage)
-        page._adopt(*self._call("pack", readable(values, "values")))
+        with self._lock:
+            page._adopt(self._core.pack(readable(values, "values")))
         return page
 
     def unpack(self, page: PackedPage) -> Floats:
         """Decodes a page, whatever this object's options."""
         out = np.empty((page.tokens, page.dim), np.float32)
-        self._call("unpack", page._handle, 0, writable(out, "out"))
+        with self._lock:
+            self._core.unpack(page._core, 0, writable(out, "out"))
         return out
 
     def scores(self, keys: PackedPage, queries: Array) -> Floats:
@@ -99,5 +107,6 @@ class Lut(Object):
 
     def _product(self, name: str, page: PackedPage, left: _core.Buffer, columns: int) -> Floats:
         out = np.empty([*left.shape[:1], columns], np.float32)
-        self._call(name, page._handle, left, writable(out, "out"))
+        with self._lock:
+            getattr(self._core, name)(page._core, left, writable(out, "out"))
         return out

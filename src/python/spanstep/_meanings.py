@@ -5,7 +5,7 @@ from typing import Any
 
 # By "Class.option" where a class differs from the others.
 MEANINGS = {
-    "lr": "The learning rate.",
+    "lr": "The learning rate. In spanstep.jax it may be an optax schedule, or traced.",
     "weight_decay": "Each step shrinks the weights by lr times this.",
     "maximize": "Steps uphill.",
     "average_decay": "Keeps a moving average of the weights with this decay, for `average`.",
@@ -20,11 +20,11 @@ MEANINGS = {
     "decay_mode": "Decays by lr, or by the bias-corrected step size, or through the gradient (L2).",
     "bias_correction": "Makes up for the moments' start at zero.",
     "amsgrad": "Divides by the largest second moment so far.",
-    "method": "Orthogonalizes by Newton-Schulz steps, or directly by a rational function.",
+    "method": "auto is direct, the fastest, unless an option of newton_schulz is given.",
     "poles": "Of the direct method: 1 is faster than 2, and lifts small singular values less.",
     "ns_steps": "How many Newton-Schulz steps orthogonalize the update.",
     "head_splits": "Cuts the rows into this many equal matrices, such as attention heads.",
-    "arithmetic": "The type of the products. i16 is faster on x86; bf16 only mimics the original.",
+    "arithmetic": "Of the products. auto is i16 where that is faster; bf16 only mimics the original.",
     "scale": "The update's size by the matrix's shape. With match_rms, AdamW's lr carries over.",
     "coefficients": "Of the Newton-Schulz steps: a preset, or a list of [a, b, c].",
     "row_norm_beta": "NorMuon: evens out the rows by a mean of their squares with this decay.",
@@ -51,6 +51,7 @@ MEANINGS = {
     "lr_adam": "The learning rate of the partner.",
     "adam_weight_decay": "The partner's weight decay, if it is not weight_decay.",
     "adamw_decay": "The partner decays by lr_adam, not by its bias-corrected step size.",
+    "Muon.ns_steps": "Chooses the Newton-Schulz iteration, with so many steps. Its authors take 5.",
     "Adafactor.lr": "The step over the weights' RMS is the lesser of this and 1 / sqrt(t).",
     "AdamCM.arithmetic": "bf16 rounds wherever the original does.",
     "AdEMAMix.alpha": "The weight of the slow momentum.",

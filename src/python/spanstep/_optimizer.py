@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from . import _core
-from ._bindings import Binding, Bindings, subject
-from ._buffers import Array, Buffer, Floats, Path, array_like, phantom, raw, readable, writable
+from ._buffers import Array, Floats, Path, array_like, phantom, raw, readable, writable
 from ._keywords import Axes, LoadOptions, OptimizerOptions, Precision, StepOptions
 from ._options import Recipe, Rule, encoded, group_options
+from ._parameters import Binding, Parameter, Parameters, subject
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -46,24 +45,25 @@ class ParamStats(NamedTuple):
     update_ratio: float
 
 
-class Optimizer(Bindings):
+class Optimizer(Parameters):
     """Steps arrays in place, and keeps those that are bound alive. Parameters go by their names.
 
     check_finite: Skips a step in which a gradient holds NaN or Inf. On by default.
     max_grad_norm: Scales all gradients so that their joint norm is at most this.
     seed: Of stochastic rounding.
-    threads: 0 is OpenMP's default, and 1 keeps to the calling thread.
+    threads: 0 is one for each core that the process may use, and 1 keeps to the calling thread.
     isa: The instruction set. By default, the best that this CPU has.
     """
 
     def __init__(self, **options: Unpack[OptimizerOptions]) -> None:
-        super().__init__(*_core.optimizer_create(encoded(options)))
-        self._recipes: dict[int, bytes] = {}  # By their matrix groups.
-        self._last: dict[str, tuple[Any, ...]] = {}  # What the last step recorded.
+        super().__init__()
+        self._last: list[Any] = [None]  # The last step's changes, and then its report if it ended.
+        self.set_options(**options)
 
     def set_options(self, **options: Unpack[OptimizerOptions]) -> None:
         """Options that are left out keep their values."""
-        self._call("set_options", encoded(options))
+        with self._lock:
+            self._core.set_options(encoded(options))
 
     def add_group(self, rule: Rule, **precision: Unpack[Precision]) -> int:
         """Returns the number of a new group, whose parameters take this rule.
@@ -71,17 +71,27 @@ class Optimizer(Bindings):
         state_dtype: "bf16" halves the moments, which are then rounded stochastically.
         half_weights: How 16-bit weights keep small changes: "master_copy" or "stochastic".
         """
-        return int(self._call("add_group", encoded({**group_options(rule), **precision}))[0])
+        with self._lock:
+            return int(self._core.add_groups(encoded({**group_options(rule), **precision}), None))
+
+    def add_groups(self, rule: Rule, partner: Rule, **precision: Unpack[Precision]) -> RecipeGroups:
+        """Adds two groups: a matrix rule, such as Muon, and the partner that takes all else."""
+        both = (encoded({**group_options(each), **precision}) for each in (rule, partner))
+        with self._lock:
+            return RecipeGroups(matrix := self._core.add_groups(*both), matrix + 1)
 
     def add_recipe(self, recipe: Recipe, **precision: Unpack[Precision]) -> RecipeGroups:
-        """Adds the two groups of a class in spanstep.recipes."""
+        """The same with the two rules of a class in spanstep.recipes."""
         if not isinstance(recipe, Recipe):
             raise TypeError(f"a recipe is an object of a class in spanstep.recipes, not {recipe!r}")
-        return self._add_recipe(encoded({"recipe": recipe.name, **vars(recipe), **precision}))
+        options = encoded({"recipe": recipe.name, **vars(recipe), **precision})
+        with self._lock:
+            return RecipeGroups(matrix := self._core.add_recipe(options), matrix + 1)
 
     def set_rule(self, group: int, **options: Any) -> None:
         """Changes some of a group's options, such as `lr`."""
-        self._call("set_rule", group, encoded(options))
+        with self._lock:
+            self._core.set_rule(group, encoded(options))
 
     def add(
         self,
@@ -91,36 +101,42 @@ class Optimizer(Bindings):
         gradient: Array = None,
         **axes: Unpack[Axes],
     ) -> None:
-        """Registers writable weights of rank 0 to 8. A recipe's groups stand for its `matrix`.
+        """Registers writable weights of rank 0 to 8. A pair of groups stands for its `matrix`.
 
         fan_out: The axes of the outputs, by default 0. For [in, out] or HWIO it is -1.
         stack: The axes along which separate matrices lie. All other axes are fan-in.
         """
         buffer = writable(weights, subject(name, "weights"))
+        param = Parameter(name, _number_of(group), axes, buffer)
+        param.weights = Binding(buffer)
+        param.grad = param.as_gradient(gradient)
         with self._lock:
-            if gradient is not None:
-                # A parameter cannot be taken back, so the gradient is tried on a stateless one.
-                trial = Optimizer()
-                group_of_trial = trial._call("add_group", b'{"rule": "sgd"}')[0]
-                trial._register(group_of_trial, name, buffer, axes)
-                trial.set_grad(name, gradient)
-            self._register(_number_of(group), name, buffer, axes)
-            self.set_grad(name, gradient)
+            self._register(param, buffer)
 
     def declare(
         self, group: int | RecipeGroups, name: str, like: Array, **axes: Unpack[Axes]
     ) -> None:
         """Registers a parameter by the shape and type of an array, for `updates`."""
         buffer = readable(like, subject(name, "weights"))
-        buffer.is_bound = False
         with self._lock:
-            self._register(_number_of(group), name, buffer, axes)
+            self._register(Parameter(name, _number_of(group), axes, buffer), buffer)
+
+    def remove(self, name: str) -> None:
+        """Frees a parameter's state and its name, and lets go of its arrays."""
+        with self._lock:
+            self._core.remove(self._params, self._param(name))
+            self._movable.pop(name, None)
+
+    def reset(self, name: str) -> None:
+        """Gives a parameter the state and the step count of a new run."""
+        with self._lock:
+            self._core.reset(self._param(name))
 
     def set_grad(self, name: str, gradient: Array) -> None:
         """Binds a gradient until it is set again. With None, the parameter stands still."""
         with self._lock:
-            self._follow("weights", only=name)
-            self._bind_gradient(name, gradient)
+            self._follow("weights", only=(param := self._param(name)))
+            self._bind(param, "grad", param.as_gradient(gradient))
 
     def set_grad_rows(self, name: str, rows: Array, values: Array) -> None:
         """Binds a gradient for some rows of a table, which may repeat. `rows` is copied."""
@@ -136,12 +152,18 @@ class Optimizer(Bindings):
                 f"{role}: rows has the shape {listed.shape}, but values {buffer.shape}"
             )
         with self._lock:
-            self._bind(name, "grad", Binding(buffer, readable(listed.astype(np.int64), "rows")))
+            self._bind(
+                self._param(name),
+                "grad",
+                Binding(buffer, readable(listed.astype(np.int64), "rows")),
+            )
 
     def set_weights(self, name: str, weights: Array) -> None:
         """Rebinds the weights to another array of the same shape and type."""
         with self._lock:
-            self._bind(name, "weights", Binding(writable(weights, subject(name, "weights"))))
+            self._bind(
+                self._param(name), "weights", Binding(writable(weights, subject(name, "weights")))
+            )
 
     def step(
         self, *, lr_scale: float = 1, grad_scale: float = 1, collect_stats: bool = False
@@ -153,7 +175,7 @@ class Optimizer(Bindings):
         collect_stats: Measures what `stats` returns, in a slower step.
         """
         with self._lock:
-            self._last.clear()
+            self._last = [None]
             return self._step(
                 [], None, lr_scale=lr_scale, grad_scale=grad_scale, collect_stats=collect_stats
             )
@@ -166,18 +188,19 @@ class Optimizer(Bindings):
     ) -> dict[str, Floats]:
         """Takes a step for immutable arrays, and returns what to add to the weights.
 
+        For 16-bit weights the sum is exact in their own type, and small steps add up in the state.
         If the guard refuses it, those are zeros: see `last_report`. `scales` are those of `step`.
         """
         with self._lock:
-            self._last.clear()
+            self._last = [None]
             given = {name: readable(g, subject(name, "grad")) for name, g in gradients.items()}
             taken = [buffer.address for buffer in given.values()]
-            buffers = self._lendable({name: weights[name] for name in given}, taken)
-            changes = {name: array_like(buffer) for name, buffer in buffers.items()}
-            lent = []
-            for name, change in changes.items():
-                self._bind(name, "grad", Binding())
-                lent.append((self._id(name), buffers[name], given[name], writable(change, "out")))
+            held = self._lend({name: weights[name] for name in given}, taken)
+            changes, lent = {}, []
+            for name, (number, buffer) in zip(given, held, strict=True):
+                self._bind(self._params[name], "grad", Binding())
+                changes[name] = array_like(buffer)
+                lent.append((number, buffer, given[name], writable(changes[name], "out")))
             if not self._step(lent, changes, **scales).applied:
                 for change in changes.values():
                     change.fill(0)
@@ -186,20 +209,19 @@ class Optimizer(Bindings):
     @property
     def last_report(self) -> StepReport:
         """Of the last `step` or `updates`. If that was interrupted, it tells whether it stepped."""
-        if (last := self._last.get("step")) is None:
-            return StepReport()
-        _, (applied, norm, culprit), stepped = last
-        return StepReport(applied, None if norm == -1 else norm, culprit, stepped)
+        last = self._last
+        return StepReport(*last[1]) if len(last) > 1 else StepReport()
 
     @property
     def last_updates(self) -> dict[str, Floats] | None:
         """The changes of the last step, if `updates` took it, even if it could not return them."""
         with self._lock:
-            return self._last["step"][0] if self.last_report.applied else None
+            return self._last[0] if self.last_report.applied else None
 
     def stats(self, name: str) -> ParamStats:
         """From the last step with `collect_stats` that moved the parameter."""
-        return ParamStats(*self._call("get_stats", self._id(name))[0])
+        with self._lock:
+            return ParamStats(*self._core.stats(self._param(name)))
 
     def average(self, name: str, out: Array, *, weights: Array = None) -> None:
         """Writes the weights to evaluate, under `average_decay` or a schedule-free rule.
@@ -208,19 +230,20 @@ class Optimizer(Bindings):
         """
         target = writable(out, "out")
         with self._lock:
-            lent = self._weights_to_read({} if weights is None else {name: weights}, name)
+            self._follow("weights", only=(param := self._param(name)))
+            lent = self._lend(self._without_bound({} if weights is None else {name: weights}))
             target.will_change()
-            self._call("average_array", self._id(name), target, lent=lent)
+            self._core.average(lent, param, target)
 
     def zero_grad(self) -> None:
         """Fills every bound gradient with zeros."""
         with self._lock:
             self._follow("weights", "grad")
-            for (name, role), (binding,) in self._bound.items():
-                if role == "grad" and binding.buffer is not None and binding.buffer.refusal:
-                    raise ValueError(f"{subject(name, role)}: {binding.buffer.refusal}")
+            for param in self._params.values():
+                if refusal := getattr(param.grad.buffer, "refusal", None):
+                    raise ValueError(f"{param.subject('grad')}: {refusal}")
             self._will_change("grad")
-            self._call("zero_grad")
+            self._core.zero_grad()
 
     def save(
         self,
@@ -234,9 +257,7 @@ class Optimizer(Bindings):
         weights: True to store them too, or the arrays of the parameters from `declare`.
         metadata: Strings of your own, which the report of a load returns.
         """
-        with self._lock:
-            options, lent = self._to_save(weights, metadata)
-            self._call("save_with", os.fsencode(path), options, lent=lent)
+        self._save(os.fsencode(path), weights, metadata)
 
     def save_bytes(
         self,
@@ -245,33 +266,29 @@ class Optimizer(Bindings):
         metadata: Mapping[str, str] | None = None,
     ) -> bytes:
         """What `save` would write."""
-        with self._lock:
-            options, lent = self._to_save(weights, metadata)
-            # Nothing else has seen this object yet, so it can be filled without a second copy.
-            stored = bytes(self._call("checkpoint_bytes_with", options, lent=lent)[0])
-            self._call("save_memory_with", *raw(stored), options, lent=lent)
-            return stored
+        return self._save(None, weights, metadata)
 
     def load(self, path: Path, **options: Unpack[LoadOptions]) -> dict[str, Any]:
-        """Restores a checkpoint. The report has loaded, left_out, changed and metadata.
+        """Restores a checkpoint. The report has loaded, weights, left_out, changed and metadata.
 
-        weights: True to restore them too, or a dict with the arrays of the parameters from
-            `declare`. Those that are immutable are replaced in the dict.
+        weights: By default they load if the file has them; False leaves them out. For parameters
+            from `declare`, give a dict of the arrays. Those that are immutable are replaced in it.
         partial: Loads the parameters that match and reports the others, instead of refusing.
         keep_options: Keeps this optimizer's options and its groups', instead of the saved ones.
         """
-        return self._load("load_with", (os.fsencode(path),), options)
+        return self._load(os.fsencode(path), options)
 
     def load_bytes(self, stored: Array, **options: Unpack[LoadOptions]) -> dict[str, Any]:
         """`load`, from bytes or any other contiguous buffer."""
-        return self._load("load_memory", raw(stored), options)
+        return self._load(raw(stored), options)
 
     def describe(self) -> dict[str, Any]:
         """The instruction set, options, groups and parameters.
 
         A parameter's `seen_as` is the shape of the matrices that its rule works on.
         """
-        return dict(json.loads(*self._call("describe")))
+        with self._lock:
+            return dict(json.loads(self._core.describe()))
 
     def __repr__(self) -> str:
         whole = self.describe()
@@ -290,87 +307,90 @@ class Optimizer(Bindings):
             self._follow("weights", "grad")
             whole = self.describe()
             params = [
-                (name, *declaration, self._binding(name, "weights").buffer)
-                + tuple(self._binding(name, "grad"))
-                for name, (declaration, _) in self._params.items()
+                (each.name, each.group, each.axes, each.layout, each.weights.buffer, *each.grad)
+                for each in self._params.values()
             ]
             return {
                 "options": whole["options"],
                 "groups": whole["groups"],
-                "recipes": dict(self._recipes),
+                "recipes": whole["matrix_groups"],
                 "params": params,
                 "checkpoint": self.save_bytes(),
             }
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         Optimizer.__init__(self, **state["options"])
-        for number, group in enumerate(state["groups"]):
-            if number in state["recipes"]:
-                self._add_recipe(state["recipes"][number])
-            elif number - 1 not in state["recipes"]:
-                self._call("add_group", encoded(group))
-            self.set_rule(number, **group)
+        groups = [encoded(group) for group in state["groups"]]
+        for number, group in enumerate(groups):
+            if number - 1 not in state["recipes"]:
+                self._core.add_groups(
+                    group, groups[number + 1] if number in state["recipes"] else None
+                )
         for name, group, axes, layout, weights, *gradient in state["params"]:
             if weights is not None and weights.refusal:
                 raise ValueError(f"{subject(name, 'weights')}: {weights.refusal}")
-            self._register(group, name, weights or phantom(*layout), axes)
-            self._bind(name, "grad", Binding(*gradient))
+            like = weights or phantom(*layout)
+            param = Parameter(name, group, axes, like)
+            param.weights = Binding(weights)
+            self._register(param, like)
+            self._bind(param, "grad", Binding(*gradient))
         self.load_bytes(state["checkpoint"], keep_options=True)
-
-    def _add_recipe(self, recipe: bytes) -> RecipeGroups:
-        with self._lock:
-            groups = RecipeGroups(*self._call("add_recipe", recipe))
-            self._recipes[groups.matrix] = recipe
-            return groups
 
     def _step(
         self,
-        lent: Sequence[tuple[Any, ...]],
+        lent: list[Any],
         changes: dict[str, Floats] | None,
         *,
         lr_scale: float = 1,
         grad_scale: float = 1,
         collect_stats: bool = False,
+        only: int | None = None,
     ) -> StepReport:
         if self._movable:
             self._follow("weights", "grad")
             self._will_change("weights", stepping=True)
-        options = lr_scale, grad_scale, int(collect_stats)
-        self._call("step", *options, lent=lent, record=(self._last, "step", changes))
+        self._last = [changes]
+        self._core.step(
+            lent, only, float(lr_scale), float(grad_scale), bool(collect_stats), self._last
+        )
         return self.last_report
 
-    def _weights_to_read(self, given: object, only: str | None = None) -> list[tuple[int, Buffer]]:
-        self._follow("weights", only=only)
-        return self._loan(self._lendable(self._without_bound(given), ()))
+    def _save(
+        self, path: bytes | None, weights: object, metadata: Mapping[str, str] | None
+    ) -> bytes:
+        for key, value in (metadata or {}).items():
+            if not isinstance(key, str) or not isinstance(value, str):
+                raise ValueError(f"save: the metadata's {key!r} is {value!r}, but must be a string")
+        with self._lock:
+            if weights:
+                self._follow("weights")
+            lent = self._lend(self._without_bound(weights))
+            stored: bytes = self._core.save(lent, path, bool(weights), dict(metadata or {}))
+            return stored
 
-    def _to_save(
-        self, weights: object, metadata: Mapping[str, str] | None
-    ) -> tuple[bytes, list[tuple[int, Buffer]]]:
-        options = encoded({"weights": bool(weights), "metadata": dict(metadata or {})})
-        return options, self._weights_to_read(weights) if weights else []
-
-    def _load(self, call: str, source: Sequence[object], options: LoadOptions) -> dict[str, Any]:
-        weights = options.get("weights", False)
+    def _load(self, source: object, options: LoadOptions) -> dict[str, Any]:
+        weights = options.get("weights")
         if isinstance(weights, Mapping):
             options = {**options, "weights": True}
         with self._lock:
             self._follow("weights", "grad")
-            buffers, copies = {}, {}
+            lent, copies = [], {}
             for name, array in self._without_bound(weights).items():
-                self._check_declared(name)
-                buffers[name] = readable(array, subject(name, "weights"))
-                if buffers[name].refusal and isinstance(weights, MutableMapping):
+                param = self._declared(name)
+                if readable(array, param.subject("weights")).refusal and isinstance(
+                    weights, MutableMapping
+                ):
                     array = copies[name] = np.array(array)
-                buffers[name] = writable(array, subject(name, "weights"))
-                buffers[name].will_change()
-            if options.get("weights"):
+                lent.append((param.id, buffer := writable(array, param.subject("weights"))))
+                buffer.will_change()
+            report = dict(json.loads(self._core.load(lent, source, encoded(options))))
+            if report["weights"]:
                 self._will_change("weights")
-            self._call(call, *source, encoded(options), lent=self._loan(buffers))
             if isinstance(weights, MutableMapping):
                 for name, copy in copies.items():
                     library = getattr(weights[name], "__array_namespace__", lambda: np)()
                     weights[name] = library.asarray(copy)
-            return dict(json.loads(*self._call("load_report")))
+            return report
 
 
 def _number_of(group: int | RecipeGroups) -> int:

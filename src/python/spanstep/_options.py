@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
 
 from . import _core
 from ._keywords import ScheduleOptions
@@ -16,10 +18,24 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
+# What models call their output layer, which takes the partner.
+HEADS = {
+    "head",
+    "lm_head",
+    "logits",
+    "logits_dense",
+    "classifier",
+    "unembed",
+    "score",
+    "qa_outputs",
+}
+
+
 class Rule:
     """An update rule with its options."""
 
     name: ClassVar[str]
+    needs_matrices: ClassVar[bool]
 
 
 class Recipe:
@@ -40,7 +56,7 @@ def classes_of(base: type, module: str) -> dict[str, type]:
             entry["class"],
             fields,
             bases=(base,),
-            namespace={"name": entry["name"]},
+            namespace={key: entry[key] for key in ("name", "needs_matrices")},
             frozen=True,
             kw_only=True,
         )
@@ -54,6 +70,23 @@ def group_options(rule: Rule) -> dict[str, Any]:
     if not isinstance(rule, Rule):
         raise TypeError(f"a group needs a rule such as spanstep.AdamW(), not {rule!r}")
     return {"rule": rule.name, **vars(rule)}
+
+
+def axis_lists(axes: Mapping[str, Any]) -> tuple[list[int], list[int]]:
+    """The fan-out axes and the stack's, from `Axes`."""
+    if unknown := axes.keys() - {"fan_out", "stack"}:
+        raise ValueError(f"axes: unknown option {min(unknown)}; the options are: fan_out, stack")
+    lists = [
+        np.ravel(axes.get(key, usual)).tolist() for key, usual in (("fan_out", 0), ("stack", []))
+    ]
+    if not all(type(axis) is int and abs(axis) < 1 << 31 for axis in lists[0] + lists[1]):
+        raise ValueError(f"axes: {dict(axes)} must list whole numbers")
+    return lists[0], lists[1]
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def encoded(options: Mapping[str, Any]) -> bytes:
@@ -80,7 +113,7 @@ class Schedule:
     settings: bytes
 
     def __call__(self, step: int) -> float:
-        return float(_core.schedule(self.settings, step)[0])
+        return _core.schedule(self.settings, step)
 
 
 def schedule(

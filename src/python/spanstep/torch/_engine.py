@@ -1,0 +1,275 @@
+"""The library's optimizer behind PyTorch's: it steps the tensors of `state`, and is lent the rest."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.dlpack import to_dlpack
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .. import _core, _optimizer
+from .._buffers import readable
+from .._options import encoded
+from .._parameters import Parameter
+from . import _groups
+from ._groups import TORCH_DTYPES, Group
+
+CHECKPOINT = "spanstep"  # Version 0.4 stored all state under this key, as one tensor of bytes.
+_STARTED_LATER = "master_weights", "average_weights"  # The library starts these from the weights.
+
+States = defaultdict[Any, dict[str, Any]]
+Place = tuple[int, int]  # A group's number, and a place in its "params".
+
+
+class Slot(NamedTuple):
+    """A registered parameter. It holds while the parameter and its state give the same `key`."""
+
+    param: Parameter
+    labels: tuple[str, ...]  # Of its state, with "step" last.
+    key: list[Any]
+
+
+def _key_of(
+    number: int, param: torch.Tensor, state: Mapping[str, Any], labels: Iterable[str]
+) -> list[Any]:
+    try:
+        return [number, param.dtype, param.stride(), *[state[label].data_ptr() for label in labels]]
+    except (KeyError, AttributeError):
+        return []
+
+
+class Engine:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options, self.core = options, _optimizer.Optimizer(**options)
+        self._slots: dict[int, Slot] = {}  # By the tensors' ids.
+        self._sent: list[dict[str, Any]] = []  # The options that each group has in the library.
+        self._retired = WeakIdKeyDictionary()  # The state of those that are in no group now.
+        self._threads = 0
+
+    def follow(self, groups: list[Group], states: States, *, to_step: bool = False) -> bool:
+        """Passes on the groups' options. Returns whether any had changed."""
+        if not self.options.get("threads") and self._threads != torch.get_num_threads():
+            self._threads = torch.get_num_threads()
+            self.core.set_options(threads=self._threads)
+        changed = False
+        for number, group in enumerate(groups):
+            is_new = number == len(self._sent)
+            _groups.take_betas(group, group if is_new else self._sent[number])
+            options = _groups.options_of(group) if to_step else _groups.at_rest(group)
+            if is_new:
+                self.core._core.add_groups(encoded(options), None)
+                self._sent.append(options)
+            elif options != self._sent[number]:
+                self._change(number, options, group["params"], states)
+                changed = True
+        return changed
+
+    def _change(
+        self, number: int, options: dict[str, Any], params: list[Any], states: States
+    ) -> None:
+        def labels(own: dict[str, Any]) -> set[str]:
+            return {
+                entry[0]
+                for entry in _core.layout(encoded(own), "", 0, [0, 2], [], [0], [])["state"]
+            }
+
+        before: set[str] = set()
+        after = before
+        if options | {"lr": 0} != self._sent[number] | {"lr": 0}:
+            before, after = labels(self._sent[number]), labels(options)
+        if before != after:  # Or the library would add tensors of its own.
+            self._release(map(id, params))
+        self.core.set_rule(number, **options)
+        self._sent[number] = options
+        for param in params if before != after else ():
+            for label in before - after:
+                states.get(param, {}).pop(label, None)
+
+    def prune(self, opt: Any) -> None:
+        """Lets go of the parameters that have left the groups. Their state lives as long as they do."""
+        live = {id(param) for group in opt.param_groups for param in group["params"]}
+        self._release(self._slots.keys() - live)
+        for param in [key for key in opt.state if id(key) not in live and torch.is_tensor(key)]:
+            self._retired[param] = opt.state.pop(param)
+        for param in [key for key in self._retired if id(key) in live]:
+            opt.state.setdefault(param, self._retired.pop(param))
+
+    def _release(self, keys: Iterable[int]) -> None:
+        for key in list(keys):
+            if (slot := self._slots.get(key)) is not None:
+                if self.core._params.get(slot.param.name) is slot.param:
+                    self.core.remove(slot.param.name)
+                del self._slots[key]
+
+    def slots(self, groups: list[Group], states: States, places: list[Place]) -> list[Slot]:
+        """Registers those whose state is new or has been replaced, or whose type has changed."""
+        params = [groups[number]["params"][place] for number, place in places]
+        stale = {
+            id(param): (number, place)
+            for param, (number, place) in zip(params, places, strict=True)
+            if (slot := self._slots.get(id(param))) is None
+            or slot.key != _key_of(number, param, states[param], slot.labels)
+        }
+        self._release(stale)
+        aligned: dict[object, torch.Tensor] = {}
+        for number, place in stale.values():
+            _align(groups[number]["params"][place], aligned)
+            self._register(groups[number], number, place, states)
+        return [self._slots[id(param)] for param in params]
+
+    def _register(
+        self, group: Group, number: int, place: int, states: States, name: str = ""
+    ) -> None:
+        param, name = group["params"][place], name or _groups.name_of(group, number, place)
+        while name in self.core._params:
+            name += "'"
+        like, state = readable(param, f'weights of "{name}"'), states[param]
+        layout, axes = _groups.layout_of(group, place, name, state)
+        tensors = {
+            label: _conformed(
+                state.get(label), f'{label} of "{name}"', TORCH_DTYPES[dtype], shape, strides
+            )
+            for label, dtype, shape, strides in layout["state"]
+        }
+        # PyTorch counts no steps for SGD and Muon, whose momentum shows that there has been one.
+        count = state.get("step", float(any(state.get(label) is not None for label in tensors)))
+        tensors["step"] = _conformed(
+            torch.as_tensor(count, device="cpu").reshape(()),
+            f'step of "{name}"',
+            torch.float32,
+            [],
+            [],
+        )
+        own = Parameter(name, number, axes, like)
+        own.kept = [tensor.detach() for tensor in tensors.values()]
+        state.update(tensors)
+        slot = self._slots[id(param)] = Slot(own, tuple(tensors), [])
+        self.core._register(own, like, [tensor.data_ptr() for tensor in tensors.values()])
+        slot.key.extend(_key_of(number, param, state, tensors))
+
+    def step(self, opt: Any, only: Place | None = None) -> _optimizer.StepReport:
+        """Of one parameter, or of all that have a gradient."""
+        self.core._last = [None]
+        groups = opt.param_groups
+        if only is None:
+            self.prune(opt)
+            places = [
+                (number, place)
+                for number, group in enumerate(groups)
+                for place, param in enumerate(group["params"])
+                if param.grad is not None
+            ]
+        else:
+            places = [only]
+        self.follow(groups, opt.state, to_step=True)
+        lent, moving = [], []
+        for (number, place), slot in zip(
+            places, self.slots(groups, opt.state, places), strict=True
+        ):
+            param = groups[number]["params"][place]
+            gradient, rows = param.grad, None
+            if gradient.layout is not torch.strided:
+                gradient, rows = _sparse_parts(gradient)
+            elif gradient.is_neg():
+                gradient = gradient.resolve_neg()
+            if rows is None and param.dim() > 2 and gradient.stride() != param.stride():
+                gradient = torch.empty_like(param, dtype=gradient.dtype).copy_(gradient)
+            lent.append(
+                (slot.param.id, to_dlpack(param), to_dlpack(gradient), None, rows, slot.key[-1])
+            )
+            moving.append(param)
+        # So that a backward pass through the old values raises PyTorch's own error.
+        torch.autograd.graph.increment_version(moving)
+        with self.core._lock:
+            return self.core._step(lent, None, only=None if only is None else lent[0][0])
+
+    def write_average(self, opt: Any, where: Place, out: torch.Tensor) -> None:
+        self.follow(opt.param_groups, opt.state)
+        (slot,) = self.slots(opt.param_groups, opt.state, [where])
+        weights = to_dlpack(opt.param_groups[where[0]]["params"][where[1]])
+        torch.autograd.graph.increment_version(out)
+        with self.core._lock:
+            lent = [(slot.param.id, weights, None, None, None, slot.key[-1])]
+            self.core._core.average(lent, slot.param, readable(out, "out"))
+
+    def restore(
+        self, groups: list[Group], given: dict[Any, dict[str, Any]], checkpoint: Any
+    ) -> States:
+        """For a new engine. Raises unless each parameter's state is empty or whole."""
+        states: States = defaultdict(dict, given)
+        self.follow(groups, states)
+        names = json.loads(checkpoint["names"]) if checkpoint else None
+        aligned: dict[object, torch.Tensor] = {}
+        for number, group in enumerate(groups):
+            for place, param in enumerate(group["params"]):
+                if not given.get(param) or id(param) in self._slots:
+                    continue
+                _align(param, aligned)
+                if names is not None:
+                    name = names[states[param].pop("number")]
+                    if (
+                        group["rule"] == "adafactor"
+                        and param.dim() > 2
+                        and not group.keys() & {"fan_out", "stack"}
+                    ):
+                        group["fan_out"] = 0  # As 0.4 factored it.
+                    self._register(group, number, place, states, name)
+                    continue
+                had = {label for label, tensor in states[param].items() if tensor is not None}
+                self._register(group, number, place, states)
+                slot = self._slots[id(param)]
+                missing = [
+                    label
+                    for label in slot.labels[:-1]
+                    if label not in had and label not in _STARTED_LATER
+                ]
+                if missing and had - {"step"}:
+                    raise ValueError(
+                        f'the state of "{slot.param.name}" lacks {missing[0]}, which {group["rule"]} needs'
+                    )
+        if names is not None:
+            self._load_checkpoint(checkpoint["checkpoint"])
+        return states
+
+    def _load_checkpoint(self, stored: torch.Tensor) -> None:
+        report = self.core.load_bytes(stored.cpu().numpy(), partial=True, keep_options=True)
+        for entry in report["left_out"]:
+            if entry["name"] in self.core._params:
+                raise ValueError(f'"{entry["name"]}" {entry["reason"]}')
+        for entry in self.core.describe()["params"]:
+            self.core._params[entry["name"]].kept[-1].fill_(entry["steps"])
+
+
+def _conformed(
+    given: Any, subject: str, dtype: torch.dtype, shape: list[int], strides: list[int]
+) -> torch.Tensor:
+    """The tensor itself if the library can step it, and else a copy; zeros for None."""
+    if given is not None:
+        if list(given.shape) != shape:
+            raise ValueError(f"{subject}: its shape is {list(given.shape)}, but must be {shape}")
+        is_dense = given.layout is torch.strided and given.is_cpu and given.dtype == dtype
+        steps = zip(shape, strides, given.stride() if is_dense else strides, strict=True)
+        if (
+            is_dense
+            and all(side < 2 or a == b for side, a, b in steps)
+            and given.data_ptr() % given.element_size() == 0
+        ):
+            return given
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    return tensor.zero_() if given is None else tensor.copy_(given.to_dense())
+
+
+def _sparse_parts(gradient: torch.Tensor) -> tuple[torch.Tensor, Any]:
+    """Values and rows, for the gradient of an embedding. Any other becomes dense."""
+    if gradient.is_sparse and (gradient.sparse_dim(), gradient.dense_dim()) == (1, 1):
+        return gradient._values(), to_dlpack(gradient._indices()[0].contiguous())
+    return gradient.to_dense(), None
+
+
+def _align(param: torch.Tensor, copies: dict[object, torch.Tensor]) -> None:
+    """A tensor in a mapped file may start at any byte. Those that were one stay one."""
+    if param.data_ptr() % param.element_size():
+        place = param.data_ptr(), param.shape, param.stride()
+        param.data = copies.setdefault(place, param.detach().clone())
