@@ -15,7 +15,8 @@ Journal::Journal(const std::filesystem::path& folder, const Corpus& corpus, cons
                                     s.shape.width, s.shape.heads, s.threads}) {
     name << '-' << number;
   }
-  name << '-' << std::hex << corpus.fingerprint() << ".txt";
+  name << '-' << static_cast<int>(s.precision().state_dtype) << '-' << std::hex
+       << corpus.fingerprint() << ".txt";
   path_ = folder / name.str();
   bench::check_can_write(path_);
   if (exists(path_)) text_ = bench::read_file(path_);

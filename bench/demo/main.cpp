@@ -19,6 +19,7 @@ bench/run micro [FILTER]   times every kernel against this machine's limits
 bench/run micro [FLAGS]    gives a step's time and memory, for your --shape and --rule
 bench/run peers [FLAGS]    times the optimizers beside PyTorch's and ggml's
 bench/run jax [FLAGS]      times whole training steps in JAX, beside optax
+bench/run fine_tuning      compares the memory, time and loss of ways to fine-tune
 bench/run llama [FLAGS]    times llama.cpp with the KV cache and with its own
 bench/run kv [FLAGS]       measures the KV cache on real language models)";
 

@@ -53,14 +53,26 @@ std::vector<bench::Flag> Settings::flags() {
           {"--width", &shape.width, "width of the model", 1, 8192},
           {"--heads", &shape.heads, "attention heads", 1, 8192},
           {"--seed", &seed, "of the first weights and the batches"},
-          {"--threads", &threads, "threads", 1, 1024}};
+          {"--threads", &threads, "threads", 1, 1024},
+          {.name = "--state-dtype",
+           .target = &state_dtype,
+           .help = "of the moments: f32, bf16 or i8",
+           .kind = "TYPE"}};
+}
+
+spanstep::Precision Settings::precision() const {
+  if (state_dtype == "f32") return {};
+  if (state_dtype == "bf16") return {spanstep::DType::bf16};
+  if (state_dtype == "i8") return {spanstep::DType::i8};
+  throw std::runtime_error("--state-dtype is \"" + state_dtype + "\", but must be f32, bf16 or i8");
 }
 
 spanstep::Optimizer optimizer_for(Model& model, const spanstep::RecipeRules& rules,
                                   const Settings& settings, const Peers& peers) {
   spanstep::Optimizer optimizer =
       peers.make_optimizer({.max_grad_norm = 1.0, .threads = static_cast<int>(settings.threads)});
-  const spanstep::RecipeGroups groups = optimizer.add_groups(rules.matrix, rules.partner);
+  const spanstep::RecipeGroups groups =
+      optimizer.add_groups(rules.matrix, rules.partner, settings.precision());
   for (std::size_t i = 0; i < model.weights.tensors.size(); ++i) {
     auto& [name, kind, values] = model.weights.tensors[i];
     optimizer.add(groups, name, spanstep::view(values),

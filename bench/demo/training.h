@@ -13,6 +13,7 @@ struct Settings {
 
   /// The flags that every mode has.
   std::vector<bench::Flag> flags();
+  [[nodiscard]] spanstep::Precision precision() const;
 
   std::string text;
   Shape shape;
@@ -20,6 +21,7 @@ struct Settings {
   std::int64_t batch = 16;
   std::int64_t seed = 1;
   std::int64_t threads;
+  std::string state_dtype = "f32";
 };
 
 inline constexpr std::int64_t kValidationWindows = 128;

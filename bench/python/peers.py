@@ -73,8 +73,9 @@ def ggml_adamw(folder: Path, shapes: Shapes, threads: int) -> Action:
 
 
 def our_step(rule: spanstep.Rule, shapes: Shapes, **options: Any) -> Action:
+    state_dtype = options.pop("state_dtype", "f32")
     optimizer = spanstep.Optimizer(**options)
-    group = optimizer.add_group(rule)
+    group = optimizer.add_group(rule, state_dtype=state_dtype)
     for index, tensor in enumerate(parameters(shapes)):
         optimizer.add(group, f"matrix{index}", tensor, tensor.grad)
     return optimizer.step
@@ -147,6 +148,7 @@ def main() -> None:
     large, small, adamw = 4 * BLOCK, 1000 * [(1, 256)], spanstep.AdamW(weight_decay=0.01)
     peers = {"PyTorch fused": torch_adamw(large)}
     contest("AdamW, guard off", adamw, large, peers, check_finite=False)
+    contest("AdamW, 8-bit state", adamw, large, peers, state_dtype="i8")
     if folder := ggml.find(args.ggml):
         peers["ggml"] = ggml_adamw(folder, large, args.threads)
     else:

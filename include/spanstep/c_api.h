@@ -28,7 +28,8 @@ typedef enum {
   SPANSTEP_MISMATCH = 8
 } spanstep_status;
 
-enum { SPANSTEP_F32 = 0, SPANSTEP_BF16 = 1, SPANSTEP_F16 = 2, SPANSTEP_F64 = 3 };
+/* I8 is only for an optimizer's state. */
+enum { SPANSTEP_F32 = 0, SPANSTEP_BF16 = 1, SPANSTEP_F16 = 2, SPANSTEP_F64 = 3, SPANSTEP_I8 = 4 };
 
 /* Rank 1 to 3. The first `rank` entries count, outermost first; strides are in elements. */
 typedef struct {
@@ -468,7 +469,8 @@ SPANSTEP_API spanstep_status spanstep_lut_mix(spanstep_lut* lut, const spanstep_
 typedef struct spanstep_kv spanstep_kv;
 
 /* Options: kv_heads and head_dim, which are required; key_bits, value_bits, page_tokens,
- * sink_tokens, value_dim, open_dtype, draft_tokens, window_tokens, soft_cap, threads, isa. */
+ * sink_tokens, value_dim, open_dtype, draft_tokens, window_tokens, soft_cap, faint_share, threads,
+ * isa. */
 SPANSTEP_API spanstep_status spanstep_kv_create(const char* options, spanstep_kv** out);
 /* The fork shares the cache's memory until one of them grows, and has the same executor. The two
  * may then run on different threads, and be destroyed in any order. */

@@ -6,7 +6,8 @@
 
 namespace spanstep {
 
-enum class DType : std::int32_t { f32 = 0, bf16 = 1, f16 = 2, f64 = 3 };
+/// i8 is only for an optimizer's state.
+enum class DType : std::int32_t { f32 = 0, bf16 = 1, f16 = 2, f64 = 3, i8 = 4 };
 
 /// Bytes per element.
 constexpr std::int64_t size_of(DType dtype) {
@@ -15,6 +16,8 @@ constexpr std::int64_t size_of(DType dtype) {
       return 8;
     case DType::f32:
       return 4;
+    case DType::i8:
+      return 1;
     case DType::bf16:
     case DType::f16:
       break;

@@ -19,8 +19,9 @@ enum class HalfWeights {
 };
 
 struct Precision {
-  /// Of the moments: f32, or bf16 with stochastic rounding. Rules that compute in double for f64
-  /// weights keep them in f64.
+  /// Of the moments: f32, or with stochastic rounding bf16 or i8. Under i8, which AdamW and Muon
+  /// have, a moment NAME is two tensors: NAME_codes, and NAME_scales for each 32 in a row. Rules
+  /// that compute in double for f64 weights keep their moments in f64.
   DType state_dtype = DType::f32;
   HalfWeights half_weights = HalfWeights::master_copy;
 
@@ -44,7 +45,7 @@ class SPANSTEP_API State {
 
   /// The tensors that `rule` needs for weights of this shape and type, with no memory yet: give
   /// them some by `place`, or by assigning each one's view. They are dense, and column-major if the
-  /// weights are.
+  /// weights are and the state is not i8.
   State(const Rule& rule, const ConstView& weights, const Precision& precision = {});
 
   /// The bytes that `place` needs.

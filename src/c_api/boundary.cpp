@@ -61,7 +61,7 @@ View view_of(const spanstep_view* view, std::string_view name) {
     result.shape[axis] = given.shape[axis];
     result.strides[axis] = given.strides[axis];
   }
-  check_shape(result, {name}, Float64::taken);
+  check_shape(result, {name}, Float64::taken_with_codes);
   return result;
 }
 

@@ -87,11 +87,14 @@ Contents::Contents(const Source& source, std::span<std::byte> buffer,
   if (!is_native()) return;
   read_options();
   const Json contents = header.metadata.contains(kContentsKey) ? parse(kContentsKey) : Json();
-  const Json* const orders = contents.find("axes");
+  const auto text_in = [&](const char* table, const std::string& name) {
+    const Json* entry =
+        contents.find(table) == nullptr ? nullptr : contents.find(table)->find(name);
+    return entry == nullptr || entry->as<std::string>() == nullptr ? "" : *entry->as<std::string>();
+  };
   for (auto& [name, param] : params) {
-    const Json* order = orders == nullptr ? nullptr : orders->find(name);
-    if (order != nullptr && order->as<std::string>() != nullptr)
-      param.order = *order->as<std::string>();
+    param.order = text_in("axes", name);
+    param.blocks = text_in("blocks", name);
     const Json* index = members.find(name);
     param.group = index == nullptr ? groups.size() : index->integer().value_or(-1);
     if (param.group >= groups.size()) fail_corrupt(source_, Json{name}.shown(), " has no group");
@@ -149,7 +152,7 @@ bool Contents::is_zero_beside(const StoredTensor& square, const StoredTensor& mo
 bool Contents::overflows(const StoredTensor& tensor, DType target) const {
   // By `DType`: what rounds to infinity.
   constexpr std::array kLimits = {0x1.ffffffp127, 0x1.ffp127, 65520.0,
-                                  std::numeric_limits<double>::infinity()};
+                                  std::numeric_limits<double>::infinity(), 129.0};
   const Entry& entry = *tensor.entry;
   const DType dtype = *state_type(entry);
   const double limit = kLimits.at(static_cast<std::size_t>(target));

@@ -30,6 +30,7 @@ struct StoredParam {
   std::optional<std::int64_t> step;  ///< Empty if there is no valid one.
   std::optional<std::size_t> group;  ///< Empty in another writer's file.
   std::string order;                 ///< Its `order_of`, if the file says.
+  std::string blocks;                ///< Its `blocks_of`, likewise.
 };
 
 class Contents {

@@ -25,7 +25,7 @@ inline constexpr std::string_view kStep = StateLayout::kStepName;
 inline constexpr std::string_view kAverageInWeights = "average-in-weights";
 
 /// By `DType`.
-inline constexpr std::array<std::string_view, 4> kStoredTypes = {"F32", "BF16", "F16", "F64"};
+inline constexpr std::array<std::string_view, 5> kStoredTypes = {"F32", "BF16", "F16", "F64", "I8"};
 
 /// Zeros are looked for in runs of so many bytes.
 inline constexpr std::int64_t kZeroRun = 1024;

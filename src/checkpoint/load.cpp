@@ -1,6 +1,7 @@
 #include "checkpoint/load.h"
 
 #include "base/crc32.h"
+#include "engine/narrow_state.h"
 
 namespace spanstep::internal::checkpoint {
 
@@ -46,7 +47,39 @@ void Loader::read_true_weights(const Parameter& param, const StateSpec& spec,
   stream_.move(param, spec, DType::f64, Direction::to_view, convert);
 }
 
-void Loader::fill(const LoadPlan::Match& match) const {
+std::optional<State> Loader::state_to_convert(const LoadPlan::Match& match,
+                                              const Rule& rule) const {
+  const Group& group = catalog_.groups[plan_.group_of(*match.param)];
+  const Precision precision = stored_precision(group, *match.stored);
+  if (match.is_blank || precision == group.precision) return {};
+  return State(rule, match.param->weights(), precision);
+}
+
+void Loader::make_room(const LoadPlan::Match& match, const Rule& rule) {
+  if (const std::optional<State> state = state_to_convert(match, rule))
+    moments_.reserve(state->bytes(), {"state", match.param->name}, Buffer::Fill::none);
+}
+
+void Loader::convert(const LoadPlan::Match& match, State from) {
+  const Parameter& param = *match.param;
+  const Group& group = catalog_.group_of(param);
+  from.place(moments_.span());
+  stream_.stand_in = &from;
+  StateLayout(group.rule, param.weights(), stored_precision(group, *match.stored))
+      .for_each(from, [&](std::size_t, const StateSpec& spec, const View& view) {
+        if (find_tensor(param.state.tensors(), spec.name) != nullptr) return;
+        const StoredTensor* tensor = match.stored->find(spec);
+        if (tensor != nullptr) return read(param, spec, *tensor, StateStream::Zeros::written);
+        std::fill_n(static_cast<std::byte*>(view.data), view.size() * size_of(view.dtype),
+                    std::byte{0});
+      });
+  stream_.stand_in = nullptr;
+  for (const StatePart& part : param.state.parts()) {
+    if (part.is_here) convert_moments(group.rule, from, part, catalog_.isa);
+  }
+}
+
+void Loader::fill(const LoadPlan::Match& match) {
   Parameter& param = *match.param;
   const StoredParam& stored = *match.stored;
   const StoredTensor* master = stored.find(StateLayout::kMasterName);
@@ -94,6 +127,8 @@ void Loader::fill(const LoadPlan::Match& match) const {
         param, spec, view.dtype, Direction::to_view,
         [](std::int64_t, std::span<std::byte> part) { std::ranges::fill(part, std::byte{0}); });
   });
+  if (const auto from = state_to_convert(match, catalog_.group_of(param).rule))
+    convert(match, *from);
 }
 
 }  // namespace spanstep::internal::checkpoint

@@ -23,9 +23,13 @@ class Loader {
 
   [[nodiscard]] LoadPlan& plan() { return plan_; }
 
+  /// Reserves memory for the moments of one parameter that come in 8 bits and leave wider, or the
+  /// reverse. `rule` is what the parameter will have.
+  void make_room(const LoadPlan::Match& match, const Rule& rule);
+
   /// Reads one parameter's state into place, and its weights if they are wanted. It allocates
   /// nothing, and only a read that worked a moment ago can fail.
-  void fill(const LoadPlan::Match& match) const;
+  void fill(const LoadPlan::Match& match);
 
  private:
   /// The second reading of a tensor, part by part. Its end throws if the tensor has changed.
@@ -52,11 +56,16 @@ class Loader {
   /// Into the weights or the master copy, from stored weights of another type and their master.
   void read_true_weights(const Parameter& param, const StateSpec& spec, const StoredTensor& weights,
                          const StoredTensor* master) const;
+  /// The state as the file has it, with no memory. Empty unless its moments need converting.
+  [[nodiscard]] std::optional<State> state_to_convert(const LoadPlan::Match& match,
+                                                      const Rule& rule) const;
+  void convert(const LoadPlan::Match& match, State from);
 
   Catalog& catalog_;
   const Source& source_;
   StateStream stream_;
   Buffer room_{stream_.buffer().size(), {"a checkpoint's buffer"}, Buffer::Fill::none};
+  Buffer moments_;
   Contents contents_;
   LoadPlan plan_;
 };

@@ -73,8 +73,11 @@ class Matcher {
     const View& view = spec.name.empty() ? param.weights() : state[spec.name];
     const safetensors::Entry& entry = *stored.entry;
     const std::string_view label = spec.name.empty() ? "weights" : spec.name;
-    if (!state_type(entry))
-      return text("has ", label, " as ", Json{entry.dtype}.shown(), ", not F64, F32, BF16 or F16");
+    const bool is_codes = view.dtype == DType::i8;
+    if (!state_type(entry) || (state_type(entry) == DType::i8) != is_codes) {
+      return text("has ", label, " as ", Json{entry.dtype}.shown(), ", not ",
+                  is_codes ? "I8" : "F64, F32, BF16 or F16");
+    }
     const std::vector<std::int64_t> shape =
         stored_axes(param.places.folding(), spec, state).shape();
     // What was saved from a view has the shape that the rule sees.
@@ -95,6 +98,10 @@ class Matcher {
   /// Why the file's axes may be other than the parameter's, although their sides are the same.
   [[nodiscard]] std::string axes_objection(const Parameter& param,
                                            const StoredParam& stored) const {
+    if (!stored.blocks.empty() && stored.blocks != blocks_of(param)) {
+      return "has 8-bit state whose blocks run along other axes than it has now; register it with "
+             "the axes and the order in memory that it had";
+    }
     const char* const order = order_of(param);
     if (order == nullptr) return {};
     if (!contents_.is_native() && param.is_view && is_column_major(param.weights())) {
@@ -129,8 +136,9 @@ class Matcher {
                                               const StoredParam& stored) const {
     if (!stored.weights) return "has no weights in the checkpoint";
     const StoredTensor* master = stored.find(StateLayout::kMasterName);
-    if (master != nullptr && (!state_type(*master->entry) || !master->is_finite ||
-                              master->entry->shape != stored.weights->entry->shape))
+    if (master != nullptr &&
+        (state_type(*master->entry).value_or(DType::i8) == DType::i8 || !master->is_finite ||
+         master->entry->shape != stored.weights->entry->shape))
       return text("has ", StateLayout::kMasterName, " that do not suit its weights");
     return objection(param, param.state.tensors(), kWeights, *stored.weights);
   }
@@ -146,26 +154,22 @@ class Matcher {
   /// with; other options may add tensors to it, which then start, or drop some.
   [[nodiscard]] std::string state_objection(const Parameter& param, const StoredParam& stored) {
     const Group& group = catalog_.groups[plan_.group_of(param)];
-    if (!stored.group) return state_objection(param, stored, group.rule, param.state.tensors());
-    if (!same_kind(contents_.groups[*stored.group], group.rule)) {
+    if (stored.group && !same_kind(contents_.groups[*stored.group], group.rule)) {
       return text("was saved under ", name_of(contents_.groups[*stored.group]),
                   ", but its rule is ", name_of(group.rule));
     }
-    const std::pair key(plan_.group_of(param), *stored.group);
-    if (!saved_rules_.contains(key)) saved_rules_.emplace(key, saved_rule(param, key.second));
-    const Rule& rule = saved_rules_.at(key);
+    const std::pair key(plan_.group_of(param), stored.group.value_or(0));
+    if (stored.group && !saved_rules_.contains(key))
+      saved_rules_.emplace(key, saved_rule(param, key.second));
+    const Rule& rule = stored.group ? saved_rules_.at(key) : group.rule;
+    const Precision precision = stored_precision(group, stored);
     State saved;
     try {
-      saved = State(rule, param.weights(), group.precision);
+      saved = State(rule, param.weights(), precision);
     } catch (const Error& error) {
       return text("was saved with options that do not suit it: ", error.what());
     }
-    return state_objection(param, stored, rule, saved);
-  }
-
-  [[nodiscard]] std::string state_objection(const Parameter& param, const StoredParam& stored,
-                                            const Rule& rule, const State& saved) const {
-    const StateLayout layout(rule, param.weights(), catalog_.group_of(param).precision);
+    const StateLayout layout(rule, param.weights(), precision);
     std::size_t count = 0;  // Of the stored tensors that the options ask for.
     for (const auto& [label, tensor] : stored.tensors) {
       if (is_bookkeeping(label)) continue;
@@ -339,6 +343,16 @@ class Matcher {
 };
 
 }  // namespace
+
+Precision stored_precision(const Group& group, const StoredParam& stored) {
+  const StateSpec first = definition_of(group.rule).state(group.rule, 2)[0];
+  Precision precision = group.precision;
+  if (precision.state_dtype == DType::i8 && stored.find(first) != nullptr)
+    precision.state_dtype = DType::f32;
+  if (!first.narrow.codes.empty() && stored.find(first.narrow.codes) != nullptr)
+    precision.state_dtype = DType::i8;
+  return precision;
+}
 
 LoadPlan match(const Catalog& catalog, const Contents& contents, const LoadOptions& options,
                std::string_view source) {

@@ -29,6 +29,9 @@ struct LoadPlan {
   LoadReport report;
 };
 
+/// The group's, but for a `state_dtype` that tells whether the stored state has codes of 8 bits.
+Precision stored_precision(const Group& group, const StoredParam& stored);
+
 /// Throws a `mismatch` that starts with `source`, unless the checkpoint suits the optimizer.
 LoadPlan match(const Catalog& catalog, const Contents& contents, const LoadOptions& options,
                std::string_view source);

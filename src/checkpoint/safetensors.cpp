@@ -14,7 +14,8 @@ namespace {
 std::int64_t element_bytes(std::string_view dtype) {
   if (dtype == "F64" || dtype == "I64" || dtype == "U64") return 8;
   if (dtype == "F32" || dtype == "I32" || dtype == "U32") return 4;
-  return dtype == "BF16" || dtype == "F16" ? 2 : 0;
+  if (dtype == "BF16" || dtype == "F16") return 2;
+  return dtype == "I8" ? 1 : 0;
 }
 
 /// -1 on overflow.
@@ -103,7 +104,7 @@ Header read_header(const Source& source) {
 
 std::int64_t arrange(Header& header) {
   std::int64_t next = 0;
-  for (const std::int64_t width : {8, 4, 2}) {
+  for (const std::int64_t width : {8, 4, 2, 1}) {
     for (auto& [name, entry] : header.tensors) {
       if (element_bytes(entry.dtype) != width) continue;
       entry.begin = next;

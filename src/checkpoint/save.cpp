@@ -50,9 +50,12 @@ void Saver::add_metadata(const Catalog& catalog, const SaveOptions& options) {
     groups.push_back(rule_json(group.rule, group.precision));
   Json::Object params;
   Json::Object orders;
+  Json::Object blocks;
   for (const auto& param : catalog.params) {
     params[param->name] = {static_cast<std::int64_t>(param->group)};
     if (const char* order = order_of(*param)) orders[param->name] = {std::string(order)};
+    if (catalog.group_of(*param).precision.state_dtype == DType::i8)
+      blocks[param->name] = {blocks_of(*param)};
   }
   Json::Array keys;
   for (const auto& [key, value] : options.metadata) {
@@ -65,15 +68,16 @@ void Saver::add_metadata(const Catalog& catalog, const SaveOptions& options) {
     keys_.push_back(key);
     keys.push_back({key});
   }
-  header_.metadata.insert(
-      {{kVersionKey, text(kVersion)},
-       {kGroupsKey, Json{std::move(groups)}.dump()},
-       {kParamsKey, Json{std::move(params)}.dump()},
-       {kOptionsKey, to_json(stored_fields(bindable(catalog.options))).dump()},
-       {kContentsKey,
-        Json{Json::Object{{"weights", {options.weights}}, {"metadata", {keys}}, {"axes", {orders}}}}
-            .dump()},
-       {kChecksumKey, "00000000"}});
+  header_.metadata.insert({{kVersionKey, text(kVersion)},
+                           {kGroupsKey, Json{std::move(groups)}.dump()},
+                           {kParamsKey, Json{std::move(params)}.dump()},
+                           {kOptionsKey, to_json(stored_fields(bindable(catalog.options))).dump()},
+                           {kContentsKey, Json{Json::Object{{"weights", {options.weights}},
+                                                            {"metadata", {keys}},
+                                                            {"axes", {orders}},
+                                                            {"blocks", {blocks}}}}
+                                              .dump()},
+                           {kChecksumKey, "00000000"}});
 }
 
 void Saver::write(Sink* sink) {

@@ -1,5 +1,7 @@
 #include "checkpoint/state_stream.h"
 
+#include "exec/views.h"
+
 namespace spanstep::internal::checkpoint {
 
 Folding stored_axes(const Folding& declared, const StateSpec& spec, const State& state) {
@@ -13,6 +15,7 @@ Folding stored_axes(const Folding& declared, const StateSpec& spec, const State&
     case StateSpec::Axes::columns:
       return declared.collapsed(1);
     case StateSpec::Axes::flat_rows:
+    case StateSpec::Axes::blocks:
     case StateSpec::Axes::fixed:
       break;
   }
@@ -29,8 +32,19 @@ const char* order_of(const Parameter& param) {
   return param.is_view ? "rule" : declared.is_in_order() ? nullptr : "host";
 }
 
+std::string blocks_of(const Parameter& param) {
+  // A block is 32 neighbors along the fan-in, and scales follow the rule's order of rows.
+  std::string places;
+  for (const Folding::Axis& axis : param.places.folding().axes())
+    places += axis.side > 1 ? text(' ', axis.into, ':', axis.step) : "";
+  return shape_text(extent_of(param.weights())) +
+         (param.places.folding().is_in_order() ? "" : places);
+}
+
 std::optional<StateStream::Part> StateStream::part_of(const Parameter& param, const StateSpec& spec,
-                                                      std::size_t number) {
+                                                      std::size_t number) const {
+  if (stand_in != nullptr)
+    return number == 0 ? std::optional(Part{(*stand_in)[spec.name]}) : std::nullopt;
   if (spec.name.empty()) return number == 0 ? std::optional(Part{param.weights()}) : std::nullopt;
   const std::span<const StatePart> parts = param.state.parts();
   if (number >= parts.size()) return {};

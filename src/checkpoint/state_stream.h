@@ -18,6 +18,9 @@ Folding stored_axes(const Folding& declared, const StateSpec& spec, const State&
 /// axes that the rule sees, as a view is, and "host" if along others. Else null.
 const char* order_of(const Parameter& param);
 
+/// A text that is the same for two parameters if their 8-bit state has the same blocks.
+std::string blocks_of(const Parameter& param);
+
 /// On a sharded optimizer all ranks make the same calls, and each part passes through all of them.
 class StateStream {
  public:
@@ -35,7 +38,8 @@ class StateStream {
   template <class Visit>
   void move(const Parameter& param, const StateSpec& spec, DType stored, Direction direction,
             Visit visit, Zeros zeros = Zeros::written) const {
-    const Folding axes = stored_axes(param.places.folding(), spec, param.state.tensors());
+    const Folding axes = stored_axes(param.places.folding(), spec,
+                                     stand_in != nullptr ? *stand_in : param.state.tensors());
     if (axes.is_in_order()) return move_folded(param, spec, stored, direction, visit, zeros);
     std::int64_t count = 1;
     for (const Folding::Axis& axis : axes.axes()) count *= axis.side;
@@ -89,6 +93,9 @@ class StateStream {
     }
   }
 
+  /// If given, it takes the place of the parameter's state, and every rank has all of it.
+  const State* stand_in = nullptr;
+
  private:
   struct Part {
     View view;
@@ -97,8 +104,8 @@ class StateStream {
     bool is_here = true;
   };
 
-  [[nodiscard]] static std::optional<Part> part_of(const Parameter& param, const StateSpec& spec,
-                                                   std::size_t number);
+  [[nodiscard]] std::optional<Part> part_of(const Parameter& param, const StateSpec& spec,
+                                            std::size_t number) const;
   /// Between the buffer and those of the stored elements [begin, end) that the part has.
   void copy_permuted(const Part& part, const Folding& folding, std::int64_t begin, std::int64_t end,
                      DType stored, Direction direction) const;

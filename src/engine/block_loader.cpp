@@ -45,6 +45,13 @@ kernels::Block& BlockLoader::open(const BoundParam& param, const Extents& at,
   block.carry = param.carry;
   block.changes = settings_.changes.of(param, worker_);
   for (int k = 0; k < param.state_count; ++k) block.state[k] = param.state[k].address(at);
+  block.narrow_count = param.narrow_count;
+  if (param.narrow_count > 0) {
+    SPANSTEP_ASSERT(touch == Touch::weights || at[2] % kernels::kNarrowBlock == 0);
+    block.scale_stride = blocks_in(param.sides.own[2]);
+    for (int k = kernels::kMaxNarrow; k < param.state_count; ++k)
+      block.state[k] = scales_at(param.state[k].data, param.sides.own, at);
+  }
 
   std::byte* next = scratch_.of(worker_);
   const auto stage = [&](kernels::Lines& lines, bool is_read) {

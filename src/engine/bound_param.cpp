@@ -18,32 +18,32 @@ BoundParam::BoundParam(const Rule& options, const Precision& precision, const Bi
   is_sparse = binding.is_sparse;
   writes_change = binding.output.rank > 0;
   by_columns = is_column_major(binding.weights);
-  moment_type = arithmetic_type(options, binding.weights.dtype) == DType::f64
-                    ? DType::f64
-                    : precision.state_dtype;
+  const StateLayout layout(options, binding.weights, precision);
+  narrow_count = layout.narrow_count;
+  moment_type = precision.state_dtype == DType::bf16
+                    ? DType::bf16
+                    : arithmetic_type(options, binding.weights.dtype);
   bool is_first = true;
-  StateLayout(options, binding.weights, precision)
-      .for_each(tensors, [&](std::size_t k, const StateSpec& spec, const View& view) {
-        Grid grid = {static_cast<std::byte*>(view.data), view.dtype, {}};
-        if (spec.is_per_weight()) {
-          const View part = like_weights(spec, view, binding.weights);
-          if (std::exchange(is_first, false)) by_columns = is_column_major(part);
-          grid = grid_of(part, by_columns);
-          state_stride = grid.strides[1];
-        }
-        if (spec.axes == StateSpec::Axes::slots) slot_pitch = extent[0] * view.strides[0];
-        if (k < state.size()) {
-          state[k] = grid;
-          from_weights[k] = spec.start == StateSpec::Start::weights;
-          if (!spec.witness.empty())
-            witness = static_cast<const double*>(tensors[spec.witness].data);
-          state_count = static_cast<int>(k) + 1;
-        } else if (k == StateLayout::kAverage) {
-          average = grid;
-        } else {
-          master = grid;
-        }
-      });
+  layout.for_each(tensors, [&](std::size_t k, const StateSpec& spec, const View& view) {
+    Grid grid = {static_cast<std::byte*>(view.data), view.dtype, {}};
+    if (spec.is_per_weight()) {
+      const View part = like_weights(spec, view, binding.weights);
+      if (std::exchange(is_first, false)) by_columns = is_column_major(part);
+      grid = grid_of(part, by_columns);
+      state_stride = grid.strides[1];
+    }
+    if (spec.axes == StateSpec::Axes::slots) slot_pitch = extent[0] * view.strides[0];
+    if (k < state.size()) {
+      state[k] = grid;
+      from_weights[k] = spec.start == StateSpec::Start::weights;
+      if (!spec.witness.empty()) witness = static_cast<const double*>(tensors[spec.witness].data);
+      state_count = static_cast<int>(k) + 1;
+    } else if (k == StateLayout::kAverage) {
+      average = grid;
+    } else {
+      master = grid;
+    }
+  });
 
   gradient = grid_of(binding.gradient, by_columns);
   weights = grid_of(binding.weights, by_columns);
@@ -52,7 +52,7 @@ BoundParam::BoundParam(const Rule& options, const Precision& precision, const Bi
   index = grid_of({nullptr, DType::f32, 3, extent, {whole[1] * whole[2], whole[2], 1}}, by_columns);
   if (shard != nullptr) first_index = row_major_index(whole, shard->first);
   rounds_randomly =
-      moment_type == DType::bf16 ||
+      precision.state_dtype != DType::f32 ||
       (master.data == nullptr && (size_of(weights.dtype) == 2 || size_of(target.dtype) == 2));
   sweep = Sweep(binding.gradient);
 
@@ -71,6 +71,7 @@ void BoundParam::list_rows(const std::int64_t* rows, const ConstView& values) {
 }
 
 Extents BoundParam::joined_extent() const {
+  if (narrow_count > 0 && sides.own[2] % kernels::kNarrowBlock != 0) return sides.own;
   std::array<const Grid*, kernels::kMaxState + 6> grids = {&gradient, &weights, &target};
   std::size_t count = 3;
   if (master.data != nullptr) grids.at(count++) = &master;

@@ -76,6 +76,7 @@ struct BoundParam {
 
   std::int64_t state_stride = 0;  ///< Of the per-weight tensors, from line to line.
   std::int64_t slot_pitch = 0;    ///< Elements from slot to slot.
+  int narrow_count = 0;           ///< As in `kernels::Block`.
   Grid master;
   Grid average;
   int state_count = 0;  ///< One past the last that is there.

@@ -30,8 +30,16 @@ DType arithmetic_type(const Rule& rule, DType weights) {
 Fields fields_of(Precision& precision) {
   static constexpr std::array kHalfWeights = {"master_copy", "stochastic"};
   // No f16 state: second moments are far below its range.
-  return {{"state_dtype", Choice(&precision.state_dtype, std::span(kDTypeNames).first(2))},
+  static constexpr std::array<const char*, 5> kStateTypes = {"f32", "bf16", nullptr, nullptr, "i8"};
+  return {{"state_dtype", Choice(&precision.state_dtype, kStateTypes)},
           {"half_weights", Choice(&precision.half_weights, kHalfWeights)}};
+}
+
+void check_precision(const Rule& rule, const Precision& precision) {
+  check(name_of(rule), fields_of(bindable(precision)));
+  if (precision.state_dtype == DType::i8 &&
+      definition_of(rule).state(rule, 2)[0].narrow.codes.empty())
+    fail(name_of(rule), ": state_dtype is i8, which only adamw and muon have; choose f32 or bf16");
 }
 
 bool same_kind(const Rule& a, const Rule& b) { return std::strcmp(name_of(a), name_of(b)) == 0; }

@@ -26,6 +26,7 @@ struct StateSpec {
     rows,       ///< That shape with one column.
     columns,    ///< That shape with one row. Only for `Whole::parameter`.
     flat_rows,  ///< [matrices * rows]
+    blocks,     ///< [matrices * rows * blocks in a row]: the scales of 8-bit state.
     fixed,      ///< [count]. Every shard has all of it, and must give it the same values.
   };
   enum class Storage {
@@ -53,6 +54,12 @@ struct StateSpec {
   std::string_view witness = {};
   std::string_view alias = {};  ///< Its name in another writer's files, if that differs.
   bool is_unused = false;       ///< No step reads it under these options, so a file may lack it.
+  /// The two tensors that replace it under `state_dtype` i8. A rule that names them orders its
+  /// moments as narrow_kernels.h does, and runs its kernel through `walk_narrow`.
+  struct {
+    std::string_view codes = {};
+    std::string_view scales = {};
+  } narrow = {};
 };
 
 /// A kernel finds each tensor under its index here.
@@ -206,6 +213,9 @@ GroupOptions group_options(const Rule& rule);
 /// The rule's own, and those of `GroupOptions`.
 Fields fields_of(Rule& rule);
 Fields fields_of(Precision& precision);
+
+/// Throws for a precision that is out of range, or that the rule does not have.
+void check_precision(const Rule& rule, const Precision& precision);
 
 /// Whether one can replace the other in a group, as far as their names tell.
 bool same_kind(const Rule& a, const Rule& b);

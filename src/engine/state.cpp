@@ -44,6 +44,8 @@ View shape_of(const StateSpec& spec, const ConstView& weights, DType dtype) {
       return tensor;
     case StateSpec::Axes::flat_rows:
       return {nullptr, dtype, 1, {extent[0] * extent[1]}, {}};
+    case StateSpec::Axes::blocks:
+      return {nullptr, dtype, 1, {extent[0] * extent[1] * blocks_in(extent[2])}, {}};
     case StateSpec::Axes::fixed:
       return {nullptr, dtype, 1, {spec.count}, {}};
   }
@@ -75,20 +77,22 @@ using namespace internal;
 
 State::State(const Rule& rule, const ConstView& weights, const Precision& precision) {
   validate(rule);
-  check("precision", fields_of(bindable(precision)));
+  check_precision(rule, precision);
   check_shape(weights, {"weights"}, Float64::taken);
   check_rank(rule, weights, {});
   const DType arithmetic = arithmetic_type(rule, weights.dtype);
   if (arithmetic == DType::f64 && precision.state_dtype != DType::f32) {
-    fail(name_of(rule), ": state_dtype is bf16, but for f64 weights its state is f64");
+    fail(name_of(rule), ": state_dtype is ", name_of(precision.state_dtype),
+         ", but for f64 weights its state is f64");
   }
   name_owner_ = definition_of(rule).name_owner(rule);
   const StateLayout layout(rule, weights, precision);
   for (const StateSpec& spec : layout.specs) {
     if (spec.name.empty()) continue;
     const View view = shape_of(spec, weights, type_of(spec, precision, arithmetic));
-    check_shape(view, {spec.name}, Float64::taken);
-    const bool by_columns = spec.is_per_weight() && is_column_major(weights);
+    check_sides(std::span(view.shape).first(view.rank), {spec.name});
+    const bool by_columns =
+        spec.is_per_weight() && is_column_major(weights) && layout.narrow_count == 0;
     has_slots_.at(count_) = spec.axes == StateSpec::Axes::slots;
     tensors_.at(count_++) = {
         spec.name, by_columns ? row_major(view.transposed()).transposed() : row_major(view)};

@@ -36,6 +36,8 @@ void check_strides(const StateLayout& layout, const State& state, const ConstVie
     }
     const Grid grid = grid_of(part, by_columns);
     const bool has_slots = spec.axes == StateSpec::Axes::slots;
+    if (layout.narrow_count > 0 && (by_columns || grid.strides[2] != 1))
+      fail(subject, ": with state_dtype i8, its rows must be contiguous");
     if (grid.strides[2] != 1) fail(subject, ": its rows or its columns must be contiguous");
     // Slots are walked matrix by matrix, so theirs may be padded.
     if (grid.strides[1] != strides[1] || (!has_slots && grid.strides != strides)) {
@@ -96,7 +98,7 @@ void check_state(const State& given, const Rule& rule, const ConstView& weights,
   const State needed(rule, weights, precision);
   const std::span<const StateTensor> tensors = given.tensors();
   for (const StateTensor& tensor : tensors)
-    check_writable(tensor.view, {tensor.name, name}, Float64::taken);
+    check_writable(tensor.view, {tensor.name, name}, Float64::taken_with_codes);
   if (!same_tensors(given, needed)) {
     fail(Subject{"state", name}, ": it holds ", tensors_text(given), ", but the rule needs ",
          tensors_text(needed));

@@ -6,6 +6,15 @@ namespace spanstep::internal {
 
 StateLayout::StateLayout(const Rule& rule, const ConstView& weights, const Precision& precision) {
   std::ranges::copy(definition_of(rule).state(rule, weights.rank), specs.begin());
+  for (int k = 0; precision.state_dtype == DType::i8 && k < kernels::kMaxNarrow; ++k) {
+    const auto [codes, scales] = specs[k].narrow;
+    if (specs[k].name.empty() || codes.empty()) break;
+    specs[k] = {codes};
+    specs[kernels::kMaxNarrow + narrow_count++] = {.name = scales,
+                                                   .axes = StateSpec::Axes::blocks,
+                                                   .storage = StateSpec::Storage::bf16,
+                                                   .is_square = true};
+  }
   if (size_of(weights.dtype) == 2 && precision.half_weights == HalfWeights::master_copy) {
     specs[kMaster] = {.name = kMasterName, .storage = StateSpec::Storage::f32};
   }

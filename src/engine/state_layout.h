@@ -29,7 +29,19 @@ struct StateLayout {
   }
 
   std::array<StateSpec, kAverage + 1> specs;
+  int narrow_count = 0;  ///< As in `kernels::Block`.
 };
+
+/// The blocks of 8-bit state in a row.
+constexpr std::int64_t blocks_in(std::int64_t columns) {
+  return divide_up(columns, kernels::kNarrowBlock);
+}
+
+/// The scale for one element, in such a tensor for weights of this extent.
+inline std::uint16_t* scales_at(void* scales, const Extents& extent, const Extents& at) {
+  return static_cast<std::uint16_t*>(scales) + (at[0] * extent[1] + at[1]) * blocks_in(extent[2]) +
+         at[2] / kernels::kNarrowBlock;
+}
 
 /// Null if there is no such tensor.
 const View* find_tensor(const State& state, std::string_view name);

@@ -2,6 +2,8 @@
 
 #if defined(SPANSTEP_X86_KERNELS)
 #include <cpuid.h>
+#elif defined(SPANSTEP_NEON_KERNELS) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #include "base/fail.h"
@@ -40,9 +42,19 @@ bool runs(Isa isa) {
 
 }  // namespace
 
-bool has_vnni() {
+bool has_dot_product([[maybe_unused]] Isa isa) {
 #if defined(SPANSTEP_X86_KERNELS)
-  return runs(Isa::avx512) && __builtin_cpu_supports("avx512vnni");
+  static const bool avx_vnni = [] {
+    std::array<unsigned, 4> words = {};
+    auto& [eax, ebx, ecx, edx] = words;
+    return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 && (eax & bit_AVXVNNI) != 0;
+  }();
+  return isa == Isa::avx512 ? __builtin_cpu_supports("avx512vnni") != 0
+                            : isa == Isa::avx2 && avx_vnni;
+#elif defined(SPANSTEP_NEON_KERNELS) && defined(__linux__)
+  return isa == Isa::neon && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(__ARM_FEATURE_DOTPROD)  // As on every Mac.
+  return isa == Isa::neon;
 #else
   return false;
 #endif

@@ -12,7 +12,8 @@ inline constexpr std::array<const char*, 5> kIsaNames = {"auto", "baseline", "av
 /// Replaces `automatic` by the best instruction set, and throws for one that cannot run here.
 Isa resolve(Isa isa);
 
-/// Whether AVX-512 comes with its instruction that multiplies and adds integers in one.
-bool has_vnni();
+/// Whether a resolved instruction set comes with its instructions that multiply small integers and
+/// add them up: VNNI of the same width, or Arm's dot product.
+bool has_dot_product(Isa isa);
 
 }  // namespace spanstep::internal

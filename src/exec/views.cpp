@@ -7,7 +7,9 @@
 
 namespace spanstep::internal {
 
-const char* name_of(DType dtype) { return kDTypeNames[static_cast<std::size_t>(dtype)]; }
+const char* name_of(DType dtype) {
+  return dtype == DType::i8 ? "i8" : kDTypeNames[static_cast<std::size_t>(dtype)];
+}
 
 std::string shape_text(std::span<const std::int64_t> sides) {
   std::string result = "[";
@@ -43,7 +45,8 @@ void check_sides(std::span<const std::int64_t> sides, const Subject& subject) {
 }
 
 void check_shape(const ConstView& view, const Subject& subject, Float64 float64) {
-  if (static_cast<std::size_t>(view.dtype) >= kDTypeNames.size()) {
+  const bool is_codes = view.dtype == DType::i8 && float64 == Float64::taken_with_codes;
+  if (static_cast<std::size_t>(view.dtype) >= kDTypeNames.size() && !is_codes) {
     fail(subject, ": dtype is ", static_cast<int>(view.dtype),
          ", but must be 0 (f32), 1 (bf16), 2 (f16) or 3 (f64)");
   }
@@ -118,6 +121,8 @@ double read_double(const void* address, DType dtype) {
       return to_float(Float16{*static_cast<const std::uint16_t*>(address)});
     case DType::f64:
       return *static_cast<const double*>(address);
+    case DType::i8:
+      return *static_cast<const std::int8_t*>(address);
   }
   __builtin_unreachable();
 }

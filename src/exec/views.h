@@ -12,8 +12,8 @@ namespace spanstep::internal {
 
 inline constexpr std::array<const char*, 4> kDTypeNames = {"f32", "bf16", "f16", "f64"};
 
-/// Float64 is refused wherever it is not asked for.
-enum class Float64 { refused, taken };
+/// Float64 is refused wherever it is not asked for. Only state may hold codes of 8 bits.
+enum class Float64 { refused, taken, taken_with_codes };
 
 /// The most elements that a view may hold or span. Sizes derived from it fit 64 bits.
 inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 44;

@@ -30,7 +30,7 @@ struct IntegerKernels {
   void (*pack)(const Matrix& in, bool of_rows, const Packed& out, const Region& region);
   /// As `MatrixKernels::multiply`, given the product's operands packed.
   void (*multiply)(const Product& product, const Packed& a, const Packed& b, const Region& region);
-  /// The same bits, for a CPU that `has_vnni`. Only AVX-512 has other code for it.
+  /// The same bits, for a CPU that `has_dot_product`. Only AVX-512 has other code for it.
   decltype(multiply) multiply_vnni;
 };
 

@@ -45,6 +45,7 @@ LoadReport load_source(Registry& registry, const Source& source, const LoadOptio
   };
   RuleChange change(catalog);
   for (const auto& param : catalog.params) change.prepare(*param, next_rule(*param));
+  for (const auto& match : plan.matches) loader.make_room(match, next_rule(*match.param));
   catalog.execution->place(std::ref(next_rule));
 
   // Nothing allocates from here on.

@@ -57,7 +57,7 @@ void Optimizer::set_threads(int threads) {
 
 GroupId Optimizer::add_group(const Rule& rule, const Precision& precision) {
   validate(rule);
-  check(name_of(rule), fields_of(bindable(precision)));
+  check_precision(rule, precision);
   registry_->catalog.groups.push_back({rule, rule, precision});
   return GroupId(group_count() - 1);
 }

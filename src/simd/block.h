@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "simd/memory_kernels.h"
+#include "simd/narrow_kernels.h"
 
 namespace spanstep::internal::kernels {
 
@@ -103,6 +104,10 @@ struct Block {
   void* average = nullptr;         ///< Of the weights: in float32, or in float64 if they are.
   std::int64_t state_stride = 0;   ///< Of all these, from line to line.
   DType moment_type = DType::f32;  ///< If it is f64, so are all operands and the arithmetic.
+  /// So many of the first tensors are codes of 8 bits, for `walk_narrow`. The scales of tensor k
+  /// are tensor `kMaxNarrow` + k.
+  int narrow_count = 0;
+  std::int64_t scale_stride = 0;
 
   bool writes_change = false;  ///< The result is the change in the weights, not their new value.
   Noise noise = {};

@@ -80,8 +80,7 @@ SPANSTEP_INLINE V round_to(DType dtype, V x) {
     case DType::f16:
       store_f16(x, halves);
       return load_f16(halves);
-    case DType::f32:
-    case DType::f64:
+    default:
       break;
   }
   return x;
@@ -96,6 +95,8 @@ SPANSTEP_INLINE V load_as(DType dtype, const void* from) {
     case DType::f16:
       return load_f16(from);
       [[unlikely]] case DType::f64 : return load_f64(from);
+    case DType::i8:
+      break;
   }
   __builtin_unreachable();
 }
@@ -110,8 +111,17 @@ SPANSTEP_INLINE void store_as(DType dtype, V x, void* to) {
     case DType::f16:
       return store_f16(x, to);
       [[unlikely]] case DType::f64 : return store_f64(x, to);
+    case DType::i8:
+      break;
   }
   __builtin_unreachable();
+}
+
+/// 32 random bits a lane, from a step's key plus a multiple of each element's index. The key makes
+/// each lane uniform, and independent of all other steps; one round of mixing is enough to hide the
+/// pattern between neighbors.
+SPANSTEP_INLINE VU random_bits(VU x) {
+  return hn::Mul(hn::Xor(x, hn::ShiftRight<15>(x)), word(0x85EBCA6B));
 }
 
 /// Rounds up or down with the odds that make the mean exact. `noise` is uniform in [0, 2^16).

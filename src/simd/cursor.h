@@ -205,11 +205,8 @@ class Cursor {
       prefetch_at(state(k, moment_type()) + bytes, size_of(moment_type()));
   }
 
-  /// 32 random bits a lane. The step's key makes each lane uniform, and independent of all other
-  /// steps; one round of mixing is enough to hide the pattern between neighbors.
   [[nodiscard]] SPANSTEP_INLINE VU noise(std::uint32_t stream) const {
-    const VU x = hn::Add(phases_, word(line_.noise_start + stream));
-    return hn::Mul(hn::Xor(x, hn::ShiftRight<15>(x)), word(0x85EBCA6B));
+    return random_bits(hn::Add(phases_, word(line_.noise_start + stream)));
   }
 
   [[nodiscard]] SPANSTEP_INLINE V dithered(DType dtype, V x) const {

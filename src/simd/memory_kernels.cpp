@@ -31,6 +31,8 @@ void move_elements(DType dtype, const void* from, std::int64_t from_step, void* 
     case DType::bf16:
     case DType::f16:
       return move_each<2>(source, from_step, target, to_step, count);
+    case DType::i8:
+      return move_each<1>(source, from_step, target, to_step, count);
   }
 }
 

@@ -18,6 +18,7 @@ struct Lines {
 
 struct MemoryKernels {
   /// Copies between any strides. Types differ only by a conversion, which rounds to nearest even.
+  /// i8 is not converted.
   void (*copy)(const Lines& from, const Lines& to, std::int64_t lines, std::int64_t length);
   /// Summed in double, so that for narrower types it is finite exactly if every value is.
   double (*sum_squares)(const Lines& values, std::int64_t lines, std::int64_t length);

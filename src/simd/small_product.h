@@ -3,18 +3,10 @@
 #pragma once
 
 #include "simd/convert.h"
+#include "simd/lanes.h"
 #include "simd/strided_rows.h"
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA {
-
-/// Calls `body(0)` to `body(kCount - 1)` with no loop, so that arrays of vectors stay in registers.
-template <int kCount, class Body>
-SPANSTEP_INLINE void unrolled(Body body) {
-  if constexpr (kCount > 0) {
-    unrolled<kCount - 1>(body);
-    body(kCount - 1);
-  }
-}
 
 SPANSTEP_INLINE V load_floats(const float* from) { return load(from); }
 SPANSTEP_INLINE V load_floats(const BFloat16* from) { return load_bf16(from); }

@@ -119,7 +119,7 @@ TEST_CASE("no sum of integers overflows, and neither the region nor VNNI matters
         IntegerGram gram(isa, y);
         const Values whole = gram.in_regions_of(kLines);
         CHECK(same_bits(gram.in_regions_of(kernels::kPatch), whole));
-        CHECK(same_bits(gram.in_regions_of(kLines, has_vnni()), whole));
+        CHECK(same_bits(gram.in_regions_of(kLines, has_dot_product(Isa::avx512)), whole));
         CHECK(distance(whole, gram.exact()) <= 1e-5 * distance(gram.exact(), {}) + 1e-36);
       }
     }

@@ -339,3 +339,18 @@ def test_bf16_keeps_small_steps_under_apply_if_finite():
     gradients = {"w": jnp.ones((201, 4), jnp.bfloat16).at[7].set(jnp.nan)}
     tx = optax.apply_if_finite(spanstep.jax.optimizer(spanstep.AdamW()), 3)
     assert (train(tx, params, gradients)[0]["w"] == jnp.bfloat16(0.8)).all()
+
+
+@pytest.mark.parametrize("rule", [spanstep.AdamW(average_decay=0.5), spanstep.Muon()])
+def test_8_bit_state_is_small_stays_close_and_resumes(rule):
+    shapes = {"w": (96, 64)}
+    params, gradients = tree(shapes), tree(shapes, 6)
+    want, _ = train(spanstep.jax.optimizer(rule), params, gradients)
+    tx = spanstep.jax.optimizer(rule, state_dtype="i8")
+    got, state = train(tx, params, gradients)
+    assert np.linalg.norm(got["w"] - want["w"]) < 0.05 * np.linalg.norm(want["w"] - params["w"])
+    assert {x.size for x in jax.tree.leaves(state) if x.dtype == np.int8} == {96 * 64}
+
+    half, state = train(tx, params, {"w": gradients["w"][:3]})
+    state = serialization.from_bytes(tx.init(params), serialization.to_bytes(state))
+    assert same(train(tx, half, {"w": gradients["w"][3:]}, state)[0], got)

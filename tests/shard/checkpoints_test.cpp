@@ -14,6 +14,28 @@ namespace {
 
 using namespace spanstep;
 
+TEST_CASE("ranks step, save and convert 8-bit state as a single process does") {
+  for (const Rule& rule : {Rule(AdamW{}), Rule(Muon{})}) {
+    const auto run = [&](Replica& replica, const Bytes& start, int rank, int ranks) {
+      if (!start.empty()) replica.optimizer.load(start);
+      replica.backward(0, rank, rank + ranks);
+      replica.optimizer.step();
+      return saved(replica.optimizer, {.weights = true});
+    };
+    Bytes start;
+    for (const DType dtype : {DType::i8, DType::i8, DType::f32, DType::i8}) {
+      const Trial trial = {.rule = rule, .precision = {dtype}};
+      Replica alone(trial);
+      const Bytes expected = run(alone, start, 0, 3);
+      on_ranks(3, [&](const Rank& rank) {
+        Replica replica(rank, trial);
+        CHECK(bool(run(replica, start, rank.index, 1) == expected));
+      });
+      start = expected;
+    }
+  }
+}
+
 TEST_CASE("a checkpoint from 4 ranks resumes on 3, on 1 and in an ordinary optimizer") {
   const ScratchFolder folder;
   const auto path = folder.path / "state";

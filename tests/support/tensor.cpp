@@ -73,6 +73,8 @@ Values read(const spanstep::ConstView& view) {
         return values.push_back(to_float(*static_cast<const spanstep::BFloat16*>(address)));
       case DType::f16:
         return values.push_back(to_float(*static_cast<const spanstep::Float16*>(address)));
+      case DType::i8:
+        return values.push_back(*static_cast<const std::int8_t*>(address));
     }
   });
   return values;
@@ -101,6 +103,9 @@ void write(const spanstep::View& view, const Values& values) {
         break;
       case DType::f16:
         *static_cast<spanstep::Float16*>(address) = spanstep::to_f16(value);
+        break;
+      case DType::i8:
+        *static_cast<std::int8_t*>(address) = static_cast<std::int8_t>(value);
         break;
     }
   });

@@ -38,6 +38,51 @@ def params_for(name, model):
     return [model[3].weight] if name == "Muon" else list(model.parameters())
 
 
+def narrow_run(state_dtype, stored=None):
+    model = network()
+    opt = Optimizer(model, spanstep.Muon(), partner=spanstep.AdamW(), state_dtype=state_dtype)
+    if stored is not None:
+        model.load_state_dict(stored[0])
+        opt.load_state_dict(stored[1])
+    return model, opt
+
+
+def test_8_bit_state_resumes_with_the_same_bits_and_converts_by_a_load():
+    alone, opt = narrow_run("i8")
+    train(alone, opt, range(4))
+    stored = through_a_file([alone.state_dict(), opt.state_dict()])
+    train(alone, opt, range(4, 8))
+    for turn, state_dtype in enumerate(["i8", "f32", "i8", "bf16"]):
+        model, opt = narrow_run(state_dtype, stored)
+        stored = through_a_file([model.state_dict(), opt.state_dict()])
+        kinds = {t.dtype for own in opt.state.values() for t in own.values() if t.dim()}
+        assert (torch.int8 in kinds) == (state_dtype == "i8")
+        assert {float(own["step"]) for own in opt.state.values()} == {4}
+        train(model, opt, range(4, 8))
+        assert distance(alone, model) <= (0.05 * distance(alone, network()) if turn else 0)
+
+
+@pytest.mark.parametrize("state_dtype", ["i8", "f32"])
+@pytest.mark.parametrize("damage", [float("nan"), float("inf"), -1.0, "codes"])
+def test_damaged_8_bit_state_is_refused_and_nothing_changes(state_dtype, damage):
+    model, opt = narrow_run("i8")
+    train(model, opt, range(2))
+    stored = through_a_file(opt.state_dict())
+    own = next(own for own in stored["state"].values() if "exp_avg_codes" in own)
+    if damage == "codes":
+        own["exp_avg_codes"] = own["exp_avg_codes"].float()
+    else:
+        own["exp_avg_scales"][0] = damage
+    runs = narrow_run(state_dtype), narrow_run(state_dtype)
+    for run in runs:
+        train(*run, range(2))
+    with pytest.raises(ValueError, match="exp_avg_"):
+        runs[0][1].load_state_dict(stored)
+    for run in runs:
+        train(*run, range(2, 4))
+    assert distance(runs[0][0], runs[1][0]) == 0
+
+
 @pytest.mark.parametrize("name", PAIRS)
 def test_a_run_moves_to_torch_optim_and_back(name):
     (options, rule), kind = PAIRS[name], getattr(torch.optim, name)

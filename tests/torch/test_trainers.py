@@ -1,7 +1,10 @@
 """Under transformers' Trainer and under Lightning, themselves."""
 
 import copy
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import lightning
 import pytest
@@ -196,3 +199,13 @@ def test_steps_in_backward_refuse_what_they_cannot_do(tmp_path, options, cause):
         with_partner(model, step_in_backward=True, max_grad_norm=1.0)
     with pytest.raises(RuntimeError, match=f"cannot be {cause}"):
         trainer_for(model, with_partner(model, step_in_backward=True), tmp_path, **options).train()
+
+
+def test_the_manuals_fine_tuning_program_trains_and_saves(tmp_path):
+    program = Path(__file__).parents[2] / "docs" / "examples" / "fine_tune.py"
+    (tmp_path / "text").write_text("A quarter of the memory is enough for this. " * 80)
+    command = [sys.executable, program, tmp_path / "text", tmp_path, "1"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert float(result.stdout.rpartition("Validation loss:")[2]) < 1
+    weights, state = (tmp_path / "checkpoint-1" / f for f in ("model.safetensors", "optimizer.pt"))
+    assert 2.1 < 2 * state.stat().st_size / weights.stat().st_size < 2.2

@@ -16,6 +16,7 @@ Floats = npt.NDArray[np.floating[Any]]
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")  # By their numbers in the C interface.
+STATE_DTYPES = (*DTYPES, "int8")
 # Their arrays are values, which may share memory with snapshots, but their exports do not say so.
 IMMUTABLE = {"jax", "jaxlib", "mlx", "tensorflow"}
 READ_ONLY_FLAG, COPY_FLAG = 1, 2  # DLPack's.

@@ -16,7 +16,7 @@ class OptimizerOptions(Runtime, total=False):
 
 
 class Precision(TypedDict, total=False):
-    state_dtype: Literal["f32", "bf16"]
+    state_dtype: Literal["f32", "bf16", "i8"]
     half_weights: Literal["master_copy", "stochastic"]
 
 
@@ -73,6 +73,7 @@ class KvOptions(TypedDict, total=False):
     draft_tokens: int
     window_tokens: int
     soft_cap: float
+    faint_share: float | None
 
 
 def split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -26,6 +26,7 @@ class KvCache:
     open_dtype: The type of the tokens that are not quantized.
     window_tokens: A query sees only so many tokens, and the sinks. 0 is no window.
     soft_cap: Scores become c tanh(score / c). 0 is no cap.
+    faint_share: At most this share of a query's weight gets a page's mean for its values.
     threads, isa: As for `Optimizer`.
     """
 
@@ -77,7 +78,7 @@ class KvCache:
     def extend_within(
         self, queries: Array, keys: Array, values: Array, scale: float, ranges: Array
     ) -> tuple[Floats, Floats]:
-        """`extend` under a mask, with the log-sum-exps. `ranges` has (first, end) for each token."""
+        """`extend` under a mask, with the log-sum-exps. `ranges` has each token's (first, end)."""
         return self._attend(queries, scale, keys, values, ranges=ranges)
 
     def attend_within(self, queries: Array, scale: float, ranges: Array) -> tuple[Floats, Floats]:

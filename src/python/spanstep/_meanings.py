@@ -24,7 +24,7 @@ MEANINGS = {
     "poles": "Of the direct method: 1 is faster than 2, and lifts small singular values less.",
     "ns_steps": "How many Newton-Schulz steps orthogonalize the update.",
     "head_splits": "Cuts the rows into this many equal matrices, such as attention heads.",
-    "arithmetic": "Of the products. auto is i16 where that is faster; bf16 only mimics the original.",
+    "arithmetic": "Of the products. auto is i16 where that is faster; bf16 mimics the original.",
     "scale": "The update's size by the matrix's shape. With match_rms, AdamW's lr carries over.",
     "coefficients": "Of the Newton-Schulz steps: a preset, or a list of [a, b, c].",
     "row_norm_beta": "NorMuon: evens out the rows by a mean of their squares with this decay.",

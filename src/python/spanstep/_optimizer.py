@@ -68,7 +68,7 @@ class Optimizer(Parameters):
     def add_group(self, rule: Rule, **precision: Unpack[Precision]) -> int:
         """Returns the number of a new group, whose parameters take this rule.
 
-        state_dtype: "bf16" halves the moments, which are then rounded stochastically.
+        state_dtype: "bf16" halves the moments, and "i8" quarters those of AdamW and Muon.
         half_weights: How 16-bit weights keep small changes: "master_copy" or "stochastic".
         """
         with self._lock:

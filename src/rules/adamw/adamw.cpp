@@ -27,8 +27,12 @@ class Definition<AdamW> final : public TypedRule<AdamW, ElementRule> {
   }
 
   StateSpecs state(const AdamW& rule, int /*rank*/) const override {
-    return {kFirstMoment, kSecondMoment,
-            StateSpec{.name = rule.amsgrad ? "max_exp_avg_sq" : "", .is_square = true}};
+    StateSpecs specs = {kFirstMoment, kSecondMoment,
+                        StateSpec{.name = rule.amsgrad ? "max_exp_avg_sq" : "", .is_square = true}};
+    specs[0].narrow = {"exp_avg_codes", "exp_avg_scales"};
+    specs[1].narrow = {"exp_avg_sq_codes", "exp_avg_sq_scales"};
+    specs[2].narrow = {"max_exp_avg_sq_codes", "max_exp_avg_sq_scales"};
+    return specs;
   }
 
   void set_scalars(const AdamW& rule, const StepNumber& step,

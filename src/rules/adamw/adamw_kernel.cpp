@@ -1,11 +1,14 @@
 #include "rules/adamw/adamw_kernel.h"
 
 #include "simd/double_cursor.h"
+#include "simd/narrow_walk.h"
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA {
 
-/// m <- ema(m, g), v <- ema(v, g^2), u = m / (sqrt(v) + eps). Moves 28 bytes a value.
+/// m <- ema(m, g), v <- ema(v, g^2), u = m / (sqrt(v) + eps). Moves 28 bytes a value, or 16
+/// with moments of 8 bits.
 void adamw_kernel(const Block& block) {
+  if (block.narrow_count > 0) return walk_narrow(block, true, adamw_kernel);
   const auto s = block.scalars->own<AdamWScalars>();
   walk_elements(block, [&](const auto& at) SPANSTEP_LAMBDA {
     at.prefetch_ahead(2);

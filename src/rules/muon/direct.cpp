@@ -119,8 +119,8 @@ class DirectStep : DirectScratch {
         floats_(kernels::matrix_kernels(runner.isa())),
         integers_(kernels::integer_kernels(runner.isa())),
         multiply_integers_(!takes_integers(method.arithmetic, side, runner.isa()) ? nullptr
-                           : has_vnni() ? integers_.multiply_vnni
-                                        : integers_.multiply),
+                           : has_dot_product(Isa::avx512) ? integers_.multiply_vnni
+                                                          : integers_.multiply),
         is_wide_(piece.size[1] < piece.size[2]),
         is_turned_(is_wide_ != param.by_columns) {}
 
@@ -188,7 +188,10 @@ class DirectStep : DirectScratch {
                        {1, kernels::kRun * std::max<std::int64_t>(1, 128 / padded(side)), width});
     runner_.stream(parts.count(), height * side, [&](std::int64_t task, BlockLoader& loader) {
       const Box part = parts.box(task);
-      for_each_box(part, {1, kBoxValues / padded(part.size[2]), width}, [&](const Box& box) {
+      // Boxes start on a block of 8-bit state.
+      const std::int64_t rows =
+          kBoxValues / padded(part.size[2]) / kernels::kNarrowBlock * kernels::kNarrowBlock;
+      for_each_box(part, {1, rows, width}, [&](const Box& box) {
         const kernels::Matrix work = is_turned_ ? tile_of(loader, 0, box.size[1]) : corner(y, box);
         loader.for_each_block(param_, walked(box), Touch::gradient, [&](auto& block, std::int64_t) {
           block.work = {work.data, DType::f32, work.stride};

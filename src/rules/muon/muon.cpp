@@ -43,7 +43,8 @@ class Definition<Muon> final : public TypedRule<Muon, MatrixRule> {
   }
 
   StateSpecs state(const Muon& rule, int /*rank*/) const override {
-    StateSpecs specs = {StateSpec{"momentum_buffer"}};
+    StateSpecs specs = {StateSpec{.name = "momentum_buffer",
+                                  .narrow = {"momentum_buffer_codes", "momentum_buffer_scales"}}};
     if (rule.row_norm_beta) {
       specs[1] = {.name = "row_second_moment",
                   .axes = StateSpec::Axes::flat_rows,

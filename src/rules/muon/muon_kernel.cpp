@@ -1,6 +1,7 @@
 #include "rules/muon/muon_kernel.h"
 
 #include "simd/cursor.h"
+#include "simd/narrow_walk.h"
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA {
 namespace {
@@ -11,6 +12,11 @@ SPANSTEP_INLINE std::int64_t lines_ahead(const Block& block) { return 1 + 512 / 
 /// m <- ema(m, g), work = ema(m, g). Moves 12 bytes a value.
 double load_momentum(const Block& block) {
   SPANSTEP_ASSERT(block.gradient.step == 1 && block.work.stride >= block.length);
+  if (block.narrow_count > 0) {
+    double sum = 0;
+    walk_narrow(block, false, [&](const Block& strip) { sum += load_momentum(strip); });
+    return sum;
+  }
   const auto s = block.scalars->own<MuonScalars>();
   const std::int64_t ahead = lines_ahead(block);
   Wide squares;

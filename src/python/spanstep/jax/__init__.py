@@ -109,7 +109,8 @@ def _fixed_options(rule: Rule) -> dict[str, Any]:
     for name, value in options.items():
         if callable(value) or isinstance(value, jax.core.Tracer):
             raise TypeError(
-                f"{name} is traced or a schedule, but only lr may be; with optax.inject_hyperparams, name it in static_args"
+                f"{name} is traced or a schedule, but only lr may be; "
+                "with optax.inject_hyperparams, name it in static_args"
             )
     return options
 
@@ -152,7 +153,9 @@ class _Settings:
                 | ({} if decays[index] else {"weight_decay": 0})
             )
             number = [rule is known for known in plan.rules].index(True)
-            # Where the axes shape the state, as Adafactor's do, a stored state says which they were.
+            if group.get("state_dtype") == "i8" and not rule.needs_matrices:
+                choices = [{}]  # Its blocks then follow the leaf's memory, which spares a copy.
+            # Where the axes shape the state, as Adafactor's do, a stored state tells them.
             leaves = (_xla.Leaf(name, like, group, number, axes) for axes in choices)
             first = next(leaves)
             is_fresh = tensors is None or first.fits(tensors)
@@ -219,7 +222,8 @@ class _Settings:
                 shape := None if gradients[index] is None else jnp.shape(gradients[index])
             ) != leaf.shape:
                 raise ValueError(
-                    f'gradient of "{leaf.name}": its shape is {shape}, but the weights\' is {leaf.shape}'
+                    f'gradient of "{leaf.name}": its shape is {shape}, '
+                    f"but the weights' is {leaf.shape}"
                 )
         native = self.schedule.settings if isinstance(self.schedule, Schedule) else b""
         scale = 1.0 if self.schedule is None or native else self.schedule(state.steps)

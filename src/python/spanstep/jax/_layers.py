@@ -99,9 +99,10 @@ class Layers:
             else list(map(_axes_of, self._splits(name) or _all_splits(len(shape))))
         )
         raise ValueError(
-            f'"{name}" has the shape {list(shape)}, and nothing tells which axes are its outputs and which a stack. '
-            f'Write route=lambda path, leaf: AXES if path == "{name}" else None, where AXES is "partner" or one of: '
-            + ", ".join(map(str, choices))
+            f'"{name}" has the shape {list(shape)}, and nothing tells which axes are its '
+            "outputs and which a stack. "
+            f'Write route=lambda path, leaf: AXES if path == "{name}" else None, '
+            'where AXES is "partner" or one of: ' + ", ".join(map(str, choices))
         )
 
     def _is_table(self, name: str) -> bool:
@@ -176,7 +177,8 @@ class Layers:
                     )
                 )
         elif "conv" in module.lower():
-            # Its window is what the stack leaves. That is known from its neighbors, or from a window of equal sides.
+            # Its window is what the stack leaves. That is known from its neighbors, or from a
+            # window of equal sides.
             stack = max(lifts, depth or 0)
             window = shape[stack:-2]
             if depth is not None or len(set(window)) == 1:
@@ -184,7 +186,7 @@ class Layers:
         return splits
 
     def _head_axes(self, parent: list[str], module: str, shape: tuple[int, ...]) -> list[int]:
-        """How many axes the heads of an attention take: 2 for [heads, dim], or 1. Empty if unknown."""
+        """How many axes an attention's heads take: 2 for [heads, dim], or 1. Empty if unknown."""
 
         def kernel_of(names: tuple[str, ...]) -> tuple[int, ...]:
             keys = [(*parent, name, own) for name in names for own in ("kernel", "w")]

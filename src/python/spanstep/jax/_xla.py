@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from .. import _core
-from .._buffers import DTYPES
+from .._buffers import DTYPES, STATE_DTYPES
 from .._keywords import Axes
 from .._options import axis_lists, encoded
 
@@ -48,21 +48,21 @@ class Leaf:
         layout = _core.layout(self.options, name, dtype, list(like.shape), [], *axis_lists(axes))
         if not layout["is_in_place"]:
             raise ValueError(
-                f'weights of "{name}": its axes of each kind (stack, fan-out, fan-in) must be neighbors'
+                f'weights of "{name}": its axes of each kind (stack, fan-out, fan-in) '
+                "must be neighbors"
             )
         self.seen_as: list[int] = layout["shape"]
         self.view = len(self.seen_as), *self.seen_as, *layout["strides"]
         self.state: dict[str, tuple[tuple[int, ...], str]] = {}
         for label, own_dtype, shape, _ in layout["state"]:
             size = math.prod(shape)
-            if DTYPES[own_dtype] == "float64" != like.dtype.name:
+            if STATE_DTYPES[own_dtype] == "float64" != like.dtype.name:
                 # JAX would narrow float64, so it is kept as its bits.
                 self.state[label] = (size, 2), "uint32"
             else:
-                self.state[label] = (
-                    like.shape if size == math.prod(like.shape) else (size,),
-                    DTYPES[own_dtype],
-                )
+                # With 8 bits, the state's order is the rule's and not the leaf's.
+                is_alike = size == math.prod(like.shape) and group.get("state_dtype") != "i8"
+                self.state[label] = like.shape if is_alike else (size,), STATE_DTYPES[own_dtype]
         self._key = name, self.options, rule, self.view
 
     def __eq__(self, other: object) -> bool:
@@ -84,8 +84,9 @@ class Leaf:
         """The library trusts these to be as large as it needs."""
         if not self.fits(state):
             raise ValueError(
-                f'the state of "{self.name}" holds {self._found_in(state) or "nothing"}, but {self.group["rule"]} '
-                f"needs {self.state or 'nothing'}; it is from another tree or another optimizer"
+                f'the state of "{self.name}" holds {self._found_in(state) or "nothing"}, '
+                f"but {self.group['rule']} needs {self.state or 'nothing'}; "
+                "it is from another tree or another optimizer"
             )
         return [state[self.name][label] for label in self.state]
 
@@ -139,7 +140,7 @@ class Call(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=0)
 def step(call: Call, steps: Any, scale: Any, rates: list[Any], operands: list[Any]) -> Any:
-    """Each leaf's operands are its weights, gradient and state, and its results its change and state."""
+    """For each leaf, it takes weights, gradient and state, and gives the change and the state."""
     arrays: list[Any] = []
     results, aliases = [jnp.zeros((), bool), jnp.zeros((), "float32")], {}
     for weights, gradient, *tensors in operands:

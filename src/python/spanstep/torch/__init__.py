@@ -94,8 +94,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise
         if self._report.bad_param is not None and not has_warned:
             warnings.warn(
-                f'the gradient of "{self._report.bad_param}" holds NaN, Inf or a value whose square '
-                "overflows; spanstep skips steps for as long as that lasts",
+                f'the gradient of "{self._report.bad_param}" holds NaN, Inf or a value whose '
+                "square overflows; spanstep skips steps for as long as that lasts",
                 RuntimeWarning,
                 stacklevel=3,
             )
@@ -119,7 +119,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return self._evaluation.average(param)
 
     def describe(self) -> str:
-        """A table of each parameter's name, shape and rule, and of the matrices that the rule sees."""
+        """A table of each parameter's name, shape and rule, and the matrices that it sees."""
         rows = [("parameter", "shape", "rule", "seen as", "decay")]
         for number, group in enumerate(self.param_groups):
             for place, param in enumerate(group["params"]):

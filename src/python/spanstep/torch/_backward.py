@@ -14,8 +14,8 @@ _REFUSAL = "step_in_backward has stepped already, so "
 
 
 class BackwardSteps:
-    """Code that clips or unscales gradients would find none, and do nothing in silence. So after the
-    pass, the smallest parameter has a stand-in gradient with the norm of them all. That gives
+    """Code that clips or unscales gradients would find none, and do nothing in silence. So after
+    the pass, the smallest parameter has a stand-in gradient with the norm of them all. That gives
     `clip_grad_norm_` the true norm to report, and `finish` refuses a stand-in that was changed.
     """
 
@@ -94,8 +94,8 @@ class BackwardSteps:
                 left, smallest.grad = smallest.grad, None
                 if left is not None and not left.equal(stand_in):
                     raise RuntimeError(
-                        _REFUSAL
-                        + "gradients cannot be clipped or scaled: turn that off, as by Trainer's max_grad_norm=0"
+                        _REFUSAL + "gradients cannot be clipped or scaled: "
+                        "turn that off, as by Trainer's max_grad_norm=0"
                     )
             if opt._engine.follow(opt.param_groups, opt.state, to_step=True) and self._reports:
                 raise RuntimeError(_REFUSAL + "set the groups' options before the backward pass")

@@ -1,4 +1,4 @@
-"""The library's optimizer behind PyTorch's: it steps the tensors of `state`, and is lent the rest."""
+"""The optimizer behind PyTorch's: it steps the tensors of `state`, and is lent the rest."""
 
 import json
 from collections import defaultdict
@@ -88,7 +88,7 @@ class Engine:
                 states.get(param, {}).pop(label, None)
 
     def prune(self, opt: Any) -> None:
-        """Lets go of the parameters that have left the groups. Their state lives as long as they do."""
+        """Lets go of parameters that have left the groups. Their state lives while they do."""
         live = {id(param) for group in opt.param_groups for param in group["params"]}
         self._release(self._slots.keys() - live)
         for param in [key for key in opt.state if id(key) not in live and torch.is_tensor(key)]:
@@ -207,39 +207,54 @@ class Engine:
                 if not given.get(param) or id(param) in self._slots:
                     continue
                 _align(param, aligned)
-                if names is not None:
-                    name = names[states[param].pop("number")]
-                    if (
-                        group["rule"] == "adafactor"
-                        and param.dim() > 2
-                        and not group.keys() & {"fan_out", "stack"}
-                    ):
-                        group["fan_out"] = 0  # As 0.4 factored it.
-                    self._register(group, number, place, states, name)
+                if names is None:
+                    self._take_state(group, number, place, states)
                     continue
-                had = {label for label, tensor in states[param].items() if tensor is not None}
-                self._register(group, number, place, states)
-                slot = self._slots[id(param)]
-                missing = [
-                    label
-                    for label in slot.labels[:-1]
-                    if label not in had and label not in _STARTED_LATER
-                ]
-                if missing and had - {"step"}:
-                    raise ValueError(
-                        f'the state of "{slot.param.name}" lacks {missing[0]}, which {group["rule"]} needs'
-                    )
+                is_adafactor = group["rule"] == "adafactor" and param.dim() > 2
+                if is_adafactor and not group.keys() & {"fan_out", "stack"}:
+                    group["fan_out"] = 0  # As 0.4 factored it.
+                self._register(group, number, place, states, names[states[param].pop("number")])
         if names is not None:
-            self._load_checkpoint(checkpoint["checkpoint"])
+            self._load_checkpoint(checkpoint["checkpoint"].cpu().numpy())
         return states
 
-    def _load_checkpoint(self, stored: torch.Tensor) -> None:
-        report = self.core.load_bytes(stored.cpu().numpy(), partial=True, keep_options=True)
+    def _take_state(self, group: Group, number: int, place: int, states: States) -> None:
+        param = group["params"][place]
+        had = {label for label, tensor in states[param].items() if tensor is not None} - {"step"}
+        has_codes = any(label.endswith("_codes") for label in had)
+        if had and has_codes != (group.get("state_dtype") == "i8"):
+            states[param] = _converted(group, place, states[param], "i8" if has_codes else "f32")
+            had = set(states[param])
+        self._register(group, number, place, states)
+        slot = self._slots[id(param)]
+        for label in slot.labels[:-1]:
+            subject, tensor = f'the state of "{slot.param.name}"', states[param][label]
+            if had and label not in had and label not in _STARTED_LATER:
+                raise ValueError(f"{subject} lacks {label}, which {group['rule']} needs")
+            if label.endswith("_scales") and not (tensor.isfinite() & (tensor >= 0)).all():
+                raise ValueError(f"{subject} has a value in {label} that is negative or not finite")
+
+    def _load_checkpoint(self, stored: Any) -> None:
+        report = self.core.load_bytes(stored, partial=True, keep_options=True)
         for entry in report["left_out"]:
             if entry["name"] in self.core._params:
                 raise ValueError(f'"{entry["name"]}" {entry["reason"]}')
         for entry in self.core.describe()["params"]:
             self.core._params[entry["name"]].kept[-1].fill_(entry["steps"])
+
+
+def _converted(group: Group, place: int, state: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """State of that `state_dtype` in the group's own, by way of a checkpoint."""
+    param, theirs = group["params"][place], group | {"state_dtype": dtype}
+    source, target = Engine({}), Engine({})
+    given: States = defaultdict(dict, {param: state})
+    made: States = defaultdict(dict)
+    source.follow([theirs], given)
+    source._take_state(theirs, 0, place, given)
+    target.follow([group], made)
+    target._register(group, 0, place, made)
+    target._load_checkpoint(source.core.save_bytes())
+    return made[param] | {"step": given[param]["step"]}
 
 
 def _conformed(
@@ -249,6 +264,8 @@ def _conformed(
     if given is not None:
         if list(given.shape) != shape:
             raise ValueError(f"{subject}: its shape is {list(given.shape)}, but must be {shape}")
+        if (given.dtype == torch.int8) != (dtype == torch.int8):
+            raise ValueError(f"{subject}: it is {given.dtype}, but must be {dtype}")
         is_dense = given.layout is torch.strided and given.is_cpu and given.dtype == dtype
         steps = zip(shape, strides, given.stride() if is_dense else strides, strict=True)
         if (

@@ -12,7 +12,7 @@ _KEPT = "training_weights"  # In a parameter's state, while the parameter holds 
 
 
 class Hook:
-    """Calls a method while its object lives. A copy, which goes with a copied model, does nothing."""
+    """Calls a method while its object lives. A copy, as in a copied model, does nothing."""
 
     def __init__(self, method: Callable[..., None] | None = None, *arguments: Any) -> None:
         self._method, self._arguments = method and weakref.WeakMethod(method), arguments

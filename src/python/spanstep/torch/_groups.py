@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from .. import _core, rules
-from .._buffers import DTYPES
+from .._buffers import DTYPES, STATE_DTYPES
 from .._keywords import Axes, Precision
 from .._options import axis_lists, encoded, group_options
 
 Group = dict[str, Any]
 
 RULES = {kind.name: kind() for kind in (getattr(rules, name) for name in rules.__all__)}
-TORCH_DTYPES = [getattr(torch, name) for name in DTYPES]
+TORCH_DTYPES = [getattr(torch, name) for name in STATE_DTYPES]
 _ALL_OPTIONS = {option for rule in RULES.values() for option in vars(rule)}
 _JORDAN = 3.4445, -4.775, 2.0315
 _SCALES = {None: "original", "original": "original", "match_rms_adamw": "match_rms"}
@@ -35,7 +35,7 @@ def betas_of(group: Group) -> tuple[float, ...]:
 
 
 def take_betas(group: Group, known: Mapping[str, Any]) -> None:
-    """Takes those "betas" that differ from the `known` options, and so were changed by that name."""
+    """Takes those "betas" that differ from the `known` options, as they were set by that name."""
     for key, beta in zip(_beta_keys(group), group.get("betas", ()), strict=False):
         if beta != known.get(key):
             group[key] = beta
@@ -153,7 +153,7 @@ def layout_of(
             param.shape[-1],
         ):
             axes = {"fan_out": -2, "stack": list(range(param.dim() - 2))}
-    if param.dtype not in TORCH_DTYPES:
+    if param.dtype not in TORCH_DTYPES[: len(DTYPES)]:
         raise TypeError(f'"{name}" is {param.dtype}, but must be one of {", ".join(DTYPES)}')
     like = TORCH_DTYPES.index(param.dtype), list(param.shape), list(param.stride())
     return _core.layout(encoded(at_rest(group)), name, *like, *axis_lists(axes)), axes

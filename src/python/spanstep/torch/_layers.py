@@ -29,7 +29,8 @@ def groups_of(model: nn.Module, rule: Rule, partner: Rule | None) -> list[Group]
     rest = [(name, param) for name, param in named if not axes[id(param)]]
     if rest and partner is None:
         raise ValueError(
-            f'{rule.name} cannot take "{rest[0][0]}"; give partner=spanstep.AdamW() for such parameters'
+            f'{rule.name} cannot take "{rest[0][0]}"; '
+            "give partner=spanstep.AdamW() for such parameters"
         )
     groups = (
         {"params": hidden, "param_axes": [axes[id(param)] for _, param in hidden]},
@@ -73,7 +74,7 @@ def _axes_in(module: nn.Module, name: str, param: Any) -> Axes | None:
 
 
 def _heads_of(model: nn.Module) -> list[nn.Module]:
-    """Those that the model or their names call so. Else its last layer, unless that ends a block."""
+    """Those that the model or a name calls so. Else its last layer, unless that ends a block."""
     modules = dict(model.named_modules())
     heads = [module for path, module in modules.items() if path.rpartition(".")[2] in HEADS]
     if isinstance(own := getattr(model, "get_output_embeddings", lambda: None)(), nn.Module):
