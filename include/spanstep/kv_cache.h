@@ -43,6 +43,10 @@ struct KvOptions {
   std::int64_t window_tokens = 0;
   /// Scores become c tanh(score / c), after the scale. 0 is no cap.
   double soft_cap = 0;
+  /// Every key is scored, but a page that gets next to none of a query's weight gives the mean of
+  /// its values, which saves their product. At most this share of the weight is treated so, at any
+  /// length. 0 turns it off. If not given, it is 2^-value_bits, and at most 1/8.
+  std::optional<double> faint_share = {};
 };
 
 /// The tokens from `first` up to, but without, `end`.
@@ -120,7 +124,7 @@ class SPANSTEP_API KvCache {
   /// get their errors where such queries do not look. Call it before `append`.
   void observe(const ConstView& queries);
 
-  /// Decodes as many tokens as the views hold, from `first_token` on.
+  /// Decodes as many tokens as the views hold, from `first_token` on. One view may be `{}`.
   void read(std::int64_t first_token, const View& keys, const View& values);
 
   /// Keeps the first `tokens`, which read as they did and are never quantized again. Keeping none

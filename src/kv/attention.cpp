@@ -1,19 +1,23 @@
 // Flash attention (Dao et al.) over the closed pages and the open page. Its loops are:
 //
-//   for each block of one KV head's queries, and each split of the pages:  a task, `attend_split`
-//     for each run of tokens, which is a page of the split or a part of the open page:
-//       for each tile of the block's queries:                              `attend_run`
-//         S = Q K'
-//         P = exp(S - max), masked, by online softmax, which rescales O when the max rises
-//         O += P V
+//   for each block of one KV head's queries:      the runs of the open page,  `attend_open_page`
+//   for each block, and each split of the pages:  the pages of that split,    `attend_split`
+//     for each run of tokens, and each tile of the block's queries:           `attend_run`
+//       S = Q K'
+//       P = exp(S - max), masked, by online softmax, which rescales O when the max rises
+//       O += P V
 //   for each block: merge its splits, and divide O by the sum of P         `merge_splits`
 //
 // Splits give threads work when there are few queries, as in Flash-Decoding. Blocks and splits
 // depend on the call alone, and are merged in order, so any number of threads gives the same bits.
+//
+// The open page goes first, as its weight says which pages are faint to a query: see
+// `KvOptions::faint_share`. That depends neither on the splits nor on the other queries.
 #include "kv/attention.h"
 
 #include <atomic>
 #include <cmath>
+#include <functional>
 
 namespace spanstep::internal::kv {
 namespace {
@@ -22,6 +26,7 @@ using kernels::HeadScales;
 using kernels::kTileQueries;
 using kernels::Output;
 using kernels::PackedHead;
+using kernels::QueryTile;
 using kernels::SoftmaxState;
 
 /// The most queries in a block.
@@ -43,6 +48,8 @@ struct QueryBlock {
 struct Accumulators {
   SoftmaxState* softmax;
   FloatMatrix outputs;  ///< O: the weighted sum of the values, not yet divided by the weights' sum.
+
+  void clear_outputs() const { std::fill_n(outputs.data, outputs.rows * outputs.stride, 0.0F); }
 };
 
 /// A task's own memory.
@@ -51,6 +58,15 @@ struct Workspace {
   FloatMatrix scores;                ///< S and then P, for one tile and one run.
   std::array<HeadScales, 2> scales;  ///< Of the present page's keys and values.
   float* kernel_scratch;
+  TokenRange* seen;  ///< For a `Mask`.
+};
+
+/// Which tokens the rows of a block see, among the sinks or among the other tokens.
+struct Mask {
+  TokenRange* of_row;
+  TokenRange of_block = {};                                          ///< Their hull.
+  std::array<TokenRange, kBlockQueries / kTileQueries> of_any = {};  ///< For each tile.
+  std::array<TokenRange, kBlockQueries / kTileQueries> of_all = {};
 };
 
 /// The two products with one head of a closed page, which work on its codes.
@@ -59,27 +75,29 @@ class QuantizedRun {
   /// `next` is prefetched meanwhile.
   QuantizedRun(const PageFormat& format, const Page& page, const Page& next, std::int64_t head,
                const Workspace& workspace)
-      : tokens(page.tokens), kv_(format.kv), workspace_(workspace) {
+      : tokens(page.tokens),
+        kv_(format.kv),
+        workspace_(workspace),
+        heads_{format.packed_head(page, head, kKeys), format.packed_head(page, head, kValues)} {
+    const auto words_of = [](const Page& own) {
+      return reinterpret_cast<const std::uint32_t*>(own.memory->span().data());
+    };
     for (const Side side : kSides) {
-      heads_[side] = format.packed_head(page, head, side);
-      next_heads_[side] = format.packed_head(next, head, side);
-      if (next.tokens.count() == page.tokens.count()) heads_[side].next = &next_heads_[side];
+      if (next.tokens.count() == page.tokens.count())
+        heads_[side].next = words_of(next) + (heads_[side].words.data - words_of(page));
       kv_.unpack_scales(heads_[side], workspace.scales[side]);
     }
   }
-  QuantizedRun(const QuantizedRun&) = delete;
 
   /// How many of the run's tokens to multiply with, if no query sees token `end` or a later one.
   [[nodiscard]] std::int64_t tokens_to_multiply(std::int64_t /*end*/) const {
     return tokens.count();  // Codes are multiplied a whole page at a time.
   }
-  void score_keys(ConstFloatMatrix queries, FloatMatrix scores) const {
-    kv_.score_keys(heads_[kKeys], workspace_.scales[kKeys], queries, scores,
-                   workspace_.kernel_scratch);
+  void score_keys(const QueryTile& tile) const {
+    kv_.score_keys(heads_[kKeys], workspace_.scales[kKeys], tile);
   }
-  void add_values(FloatMatrix weights, FloatMatrix outputs) const {
-    kv_.add_values(heads_[kValues], workspace_.scales[kValues], weights, outputs,
-                   workspace_.kernel_scratch);
+  void add_values(const QueryTile& tile) const {
+    kv_.add_values(heads_[kValues], workspace_.scales[kValues], tile);
   }
 
   const TokenRange tokens;
@@ -88,7 +106,6 @@ class QuantizedRun {
   const kernels::KvKernels& kv_;
   const Workspace& workspace_;
   std::array<PackedHead, 2> heads_;
-  std::array<PackedHead, 2> next_heads_;
 };
 
 /// The same with consecutive tokens of one head of the open page, which are plain numbers.
@@ -96,11 +113,11 @@ struct OpenRun {
   [[nodiscard]] std::int64_t tokens_to_multiply(std::int64_t end) const {
     return end - tokens.first;
   }
-  void score_keys(ConstFloatMatrix queries, FloatMatrix scores) const {
-    multiply(queries, kKeys, scores.columns, scores, Output::replace);
+  void score_keys(const QueryTile& tile) const {
+    multiply(tile.queries, kKeys, tile.scores.columns, tile.scores, Output::replace);
   }
-  void add_values(FloatMatrix weights, FloatMatrix outputs) const {
-    multiply(weights, kValues, weights.columns, outputs, Output::add);
+  void add_values(const QueryTile& tile) const {
+    multiply(tile.scores, kValues, tile.scores.columns, tile.outputs, Output::add);
   }
 
   /// The product of `a` and the run's first `count` keys or values.
@@ -115,20 +132,19 @@ struct OpenRun {
   TokenRange tokens;
 };
 
-/// The shortest range that holds all their tokens.
-TokenRange hull_of(std::span<const KvRange> ranges) {
-  TokenRange hull;
-  for (const auto [first, end] : ranges) {
-    if (first == end) continue;
-    hull = {hull.empty() ? first : std::min(hull.first, first), std::max(hull.end, end)};
-  }
-  return hull;
+/// The shortest range that holds the tokens of both.
+TokenRange hull_of(const TokenRange& a, const TokenRange& b) {
+  if (a.empty() || b.empty()) return a.empty() ? b : a;
+  return {std::min(a.first, b.first), std::max(a.end, b.end)};
 }
 
 /// No query sees a token outside it.
 TokenRange range_of(const KvRequest& call, std::int64_t tokens) {
   const auto [first, end] = call.range.value_or(KvRange{0, tokens});
-  return (call.ranges ? hull_of(*call.ranges) : TokenRange{0, tokens}).within({first, end});
+  if (!call.ranges) return {first, end};
+  TokenRange hull;
+  for (const KvRange& own : *call.ranges) hull = hull_of(hull, {own.first, own.end});
+  return hull.within({first, end});
 }
 
 class Attention {
@@ -161,10 +177,19 @@ class Attention {
     // products of its own, while the threads are awake. The bound keeps it from overflowing.
     const std::int64_t tokens = std::ssize(pages_) * run_tokens_ + layer_.open_count();
     const std::int64_t cost = std::min(call_.queries.size(), kParallelCost * 2) * tokens / 2;
-    tasks.run(memory.data() + counter.bytes(), cost,
-              [&](std::int64_t task, const Workspace& workspace) {
-                attend_split(block_at(task % blocks_), task / blocks_, workspace);
-              });
+    const auto run_tasks = [&](std::int64_t count, auto body) {
+      tasks.run(count, memory.data() + counter.bytes(), cost,
+                [&](std::int64_t task, const Workspace& workspace) {
+                  const QueryBlock block = block_at(task % blocks_);
+                  load_queries(block, workspace.queries);
+                  body(block, task / blocks_, workspace);
+                });
+    };
+    run_tasks(blocks_, [&](const QueryBlock& block, std::int64_t, const Workspace& workspace) {
+      attend_open_page(block, workspace);
+      if (splits_ == 1) attend_split(block, 0, workspace);
+    });
+    if (splits_ > 1) run_tasks(blocks_ * splits_, std::bind_front(&Attention::attend_split, this));
 
     std::atomic<bool> all_finite = true;
     layer_.threads.run(blocks_, call_.out.size() * splits_ / 8, [&](std::int64_t index, int) {
@@ -181,56 +206,76 @@ class Attention {
  private:
   // The loop.
 
-  /// Takes a block through one split of the pages. The first split also takes the open page,
-  /// which holds the `sink_tokens` and the newest tokens.
-  void attend_split(const QueryBlock& block, std::int64_t split, const Workspace& workspace) const {
-    load_queries(block, workspace.queries);
-    const Accumulators gathered = accumulators_of(block, split);
+  /// Takes a block through the sinks and the newest tokens, in the accumulators of split 0. Then it
+  /// gives each split its start.
+  void attend_open_page(const QueryBlock& block, const Workspace& workspace) const {
+    const Accumulators gathered = accumulators_of(block, 0);
     // The maximum starts finite, so that a masked score of -infinity less it is never NaN.
     std::fill_n(gathered.softmax, block.rows,
-                SoftmaxState{.max = std::numeric_limits<float>::lowest(), .sum = 0});
-    std::fill_n(gathered.outputs.data, block.rows * gathered.outputs.stride, 0.0F);
-
-    const std::int64_t pages = std::ssize(pages_);
-    for (std::int64_t i = pages * split / splits_; i < pages * (split + 1) / splits_; ++i) {
-      if (seen_by_any(pages_[i].tokens, block.first_row, block.rows).empty()) continue;
-      const Page& next = pages_[std::min(i + 1, pages - 1)];
-      attend_run(QuantizedRun(format_, pages_[i], next, block.head, workspace), block, gathered,
-                 workspace);
-    }
-    if (split > 0) return;
+                SoftmaxState{std::numeric_limits<float>::lowest(), 0, 0});
+    gathered.clear_outputs();
     for (const TokenRange& open : layer_.open_runs()) {
-      const TokenRange seen = seen_by_any(open, block.first_row, block.rows);
+      const Mask mask = mask_of(block, open.first < layer_.options.sink_tokens, workspace);
+      const TokenRange seen = open.within(mask.of_block);
       for (std::int64_t first = seen.first; first < seen.end; first += run_tokens_) {
-        attend_run(OpenRun{layer_, block.head, seen.within({first, first + run_tokens_})}, block,
+        attend_run(OpenRun{layer_, block.head, seen.within({first, first + run_tokens_})}, mask,
                    gathered, workspace);
       }
+    }
+    // Were all the closed tokens that a query sees faint, they would weigh this share of the sum.
+    const auto share = static_cast<float>(layer_.faint_share());
+    for (std::int64_t n = 0; n < block.rows; ++n) {
+      SoftmaxState& start = gathered.softmax[n];
+      const TokenRange closed =
+          workspace.seen[n].within({layer_.options.sink_tokens, layer_.closed_end});
+      if (!closed.empty())
+        start.faint_weight = share * start.sum / static_cast<float>(closed.count());
+      for (std::int64_t split = 1; split < splits_; ++split)
+        accumulators_of(block, split).softmax[n] = {start.max, 0, start.faint_weight};
+    }
+  }
+
+  void attend_split(const QueryBlock& block, std::int64_t split, const Workspace& workspace) const {
+    const Accumulators gathered = accumulators_of(block, split);
+    if (split > 0) gathered.clear_outputs();
+    const Mask mask = mask_of(block, false, workspace);
+    const std::int64_t pages = std::ssize(pages_);
+    for (std::int64_t i = pages * split / splits_; i < pages * (split + 1) / splits_; ++i) {
+      if (pages_[i].tokens.within(mask.of_block).empty()) continue;
+      __builtin_prefetch(&*pages_[std::min(i + 2, pages - 1)].memory);
+      const Page& next = pages_[std::min(i + 1, pages - 1)];
+      attend_run(QuantizedRun(format_, pages_[i], next, block.head, workspace), mask, gathered,
+                 workspace);
     }
   }
 
   /// Adds one run of tokens, a `QuantizedRun` or an `OpenRun`, to what a block has gathered.
   template <class Run>
-  void attend_run(const Run& run, const QueryBlock& block, const Accumulators& gathered,
+  void attend_run(const Run& run, const Mask& mask, const Accumulators& gathered,
                   const Workspace& workspace) const {
-    const auto cap = static_cast<float>(layer_.options.soft_cap);
-    for (std::int64_t tile = 0; tile < block.rows; tile += kTileQueries) {
-      const std::int64_t rows = std::min(kTileQueries, block.rows - tile);
-      const std::int64_t first_row = block.first_row + tile;
-      const TokenRange seen = seen_by_any(run.tokens, first_row, rows);
+    std::array<kernels::Columns, kTileQueries> columns;
+    std::array<float, kTileQueries> excess;
+    for (std::int64_t first = 0; first < gathered.outputs.rows; first += kTileQueries) {
+      const std::int64_t rows = std::min(kTileQueries, gathered.outputs.rows - first);
+      const TokenRange seen = run.tokens.within(mask.of_any[first / kTileQueries]);
       if (seen.empty()) continue;
-      const FloatMatrix scores =
-          workspace.scores.row_slice(0, rows).column_slice(0, run.tokens_to_multiply(seen.end));
-      const FloatMatrix outputs = gathered.outputs.row_slice(tile, rows);
-
-      run.score_keys(workspace.queries.row_slice(tile, rows), scores);  // S = Q K'
-      const bool needs_mask = !is_seen_by_all(run.tokens, first_row, rows);
-      for (std::int64_t n = 0; n < rows; ++n) {  // P = exp(S - max), in place
-        const auto [begin, end] =
-            needs_mask ? visible_columns(run.tokens, first_row + n) : TokenRange{0, scores.columns};
-        format_.kv.online_softmax(scores[n], scores.columns, begin, end, cap,
-                                  gathered.softmax[tile + n], outputs[n], outputs.columns);
+      const std::int64_t count = run.tokens_to_multiply(seen.end);
+      const bool needs_mask = run.tokens.within(mask.of_all[first / kTileQueries]).count() < count;
+      for (std::int64_t n = 0; needs_mask && n < rows; ++n) {
+        const TokenRange own = run.tokens.within(mask.of_row[first + n]);
+        columns[n] = {own.first - run.tokens.first, own.end - run.tokens.first};
+        if (own.empty()) columns[n] = {};
       }
-      run.add_values(scores, outputs);  // O += P V
+      const QueryTile tile = {.queries = workspace.queries.row_slice(first, rows),
+                              .scores = workspace.scores.row_slice(0, rows).column_slice(0, count),
+                              .seen = needs_mask ? columns.data() : nullptr,
+                              .softmax = gathered.softmax + first,
+                              .outputs = gathered.outputs.row_slice(first, rows),
+                              .excess = excess.data(),
+                              .scratch = workspace.kernel_scratch};
+      run.score_keys(tile);
+      format_.kv.online_softmax(tile, static_cast<float>(layer_.options.soft_cap));
+      run.add_values(tile);
     }
   }
 
@@ -273,42 +318,28 @@ class Attention {
   // The mask: a row sees what is within its window, its own range and the call's range. A run is
   // all sinks or has none, and the window does not hide sinks. So a row sees one range of a run.
 
-  /// Both of its ends rise with the row.
   [[nodiscard]] TokenRange window_of_row(std::int64_t row) const {
     if (!call_.is_causal) return range_;
     return layer_.window_of(layer_.tokens - call_.queries.shape[1] + rows_.token_of(row));
   }
 
-  [[nodiscard]] std::span<const KvRange> own_ranges_of(std::int64_t first_row,
-                                                       std::int64_t rows) const {
-    if (!call_.ranges) return {};
-    return call_.ranges->first(rows_.token_of(first_row + rows - 1) + 1)
-        .subspan(rows_.token_of(first_row));
-  }
-
-  /// A part of a run that holds all that these rows see of it. For one row it holds no more.
-  [[nodiscard]] TokenRange seen_by_any(const TokenRange& run, std::int64_t first_row,
-                                       std::int64_t rows) const {
-    const bool is_sinks = run.first < layer_.options.sink_tokens;
-    const TokenRange seen = run.within(range_).within(
-        {is_sinks ? 0 : window_of_row(first_row).first, window_of_row(first_row + rows - 1).end});
-    return !call_.ranges ? seen : seen.within(hull_of(own_ranges_of(first_row, rows)));
-  }
-
-  [[nodiscard]] bool is_seen_by_all(const TokenRange& run, std::int64_t first_row,
-                                    std::int64_t rows) const {
-    const auto holds_run = [&](const KvRange& r) {
-      return r.first <= run.first && run.end <= r.end;
-    };
-    return seen_by_any(run, first_row, 1).count() == run.count() &&
-           seen_by_any(run, first_row + rows - 1, 1).count() == run.count() &&
-           std::ranges::all_of(own_ranges_of(first_row, rows), holds_run);
-  }
-
-  /// What one row sees of a run, counted from the run's start.
-  [[nodiscard]] TokenRange visible_columns(const TokenRange& run, std::int64_t row) const {
-    const TokenRange seen = seen_by_any(run, row, 1);
-    return seen.empty() ? TokenRange() : TokenRange{seen.first - run.first, seen.end - run.first};
+  [[nodiscard]] Mask mask_of(const QueryBlock& block, bool of_sinks,
+                             const Workspace& workspace) const {
+    Mask mask = {workspace.seen};
+    for (std::int64_t n = 0; n < block.rows; ++n) {
+      const TokenRange window = window_of_row(block.first_row + n);
+      TokenRange& seen = mask.of_row[n];
+      seen = range_.within({of_sinks ? 0 : window.first, window.end});
+      if (call_.ranges) {
+        const auto [first, end] = (*call_.ranges)[rows_.token_of(block.first_row + n)];
+        seen = seen.within({first, end});
+      }
+      const std::int64_t tile = n / kTileQueries;
+      mask.of_block = hull_of(mask.of_block, seen);
+      mask.of_any[tile] = hull_of(mask.of_any[tile], seen);
+      mask.of_all[tile] = n % kTileQueries == 0 ? seen : seen.within(mask.of_all[tile]);
+    }
+    return mask;
   }
 
   // Blocks, and the way in and out of them.
@@ -353,7 +384,8 @@ class Attention {
             .scores = take_matrix(arena, tile_rows, run_tokens_),
             .scales = {take_head_scales(arena, format_.dims[kKeys], run_tokens_),
                        take_head_scales(arena, format_.dims[kValues], run_tokens_)},
-            .kernel_scratch = take_matrix(arena, tile_rows, format_.widest()).data};
+            .kernel_scratch = take_matrix(arena, tile_rows, format_.widest()).data,
+            .seen = arena.take<TokenRange>(block_rows_)};
   }
 
   void take_results(Arena& arena) {

@@ -1,58 +1,13 @@
-// Packed codes: writing them, reading them, and products with them. `PackedHead` has their layout.
+// Packed codes: writing them, reading them, and products with them.
 //
-// A product a levels[codes] expands a strip of the codes into L1, where it serves every row of a.
-// The levels are whole multiples of a unit and become 16-bit integers, and a is rounded to 16-bit
-// integers too. One instruction then multiplies two rows of codes and adds them, with exact sums.
-#include "kv/kernel_parts.h"
+// For codes of more than 4 bits, a product a levels[codes] expands a strip of the codes into L1,
+// where it serves every row of a. The levels are whole multiples of a unit and become 16-bit
+// integers, and a is rounded to 16-bit integers too. One instruction then multiplies two rows of
+// codes and adds them, with exact sums. byte_kernels.cpp has the product for narrower codes.
+#include "kv/codes.h"
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA::cache {
 namespace {
-
-/// Products take the rows of codes in chunks of this many, which start on a word at every width. A
-/// row is a channel of the keys, or a token of the values.
-constexpr std::int64_t kChunkDepth = 128;
-
-/// Some rows and columns of a head's codes.
-struct Codes {
-  SPANSTEP_INLINE explicit Codes(const PackedHead& head)
-      : words(head.words), bits(head.levels->bits), depth(head.depth()) {}
-
-  /// The chunk of rows that starts at row `first`.
-  [[nodiscard]] SPANSTEP_INLINE Codes chunk(std::int64_t first) const {
-    Codes part = *this;
-    part.depth = least(kChunkDepth, depth - first);
-    part.words = words.row_slice(first / 32 * bits, ((part.depth + 1) / 2 * bits + 15) / 16);
-    return part;
-  }
-  /// At most `count` columns.
-  [[nodiscard]] SPANSTEP_INLINE Codes columns(std::int64_t first, std::int64_t count) const {
-    Codes part = *this;
-    part.words = words.column_slice(first, least(count, words.columns - first));
-    return part;
-  }
-
-  StridedRows<const std::uint32_t> words;
-  int bits;
-  std::int64_t depth;  ///< The rows of codes that the words hold.
-};
-
-/// Bits [from, to) of both halves of a word.
-SPANSTEP_INLINE VU both_halves(int from, int to) {
-  return word(((1U << to) - (1U << from)) * 0x10001U);
-}
-
-/// For the first vector of columns: each lane gets its column's code 2 * `pair` in its low half,
-/// and the next code in its high half. A code may straddle two words.
-SPANSTEP_INLINE VU code_pair(StridedRows<const std::uint32_t> words, int bits, int pair) {
-  const int row = pair * bits / 16;
-  const int shift = pair * bits % 16;
-  const int low_bits = least(bits, 16 - shift);
-  const VU low =
-      hn::And(hn::ShiftRightSame(hn::LoadU(kU, words[row]), shift), both_halves(0, low_bits));
-  if (low_bits == bits) return low;
-  const VU high = hn::ShiftLeftSame(hn::LoadU(kU, words[row + 1]), low_bits);
-  return hn::Or(low, hn::And(high, both_halves(low_bits, bits)));
-}
 
 template <TableSize kSize>
 void expand_by(const Codes codes, const float* table, FloatMatrix out) {
@@ -74,8 +29,8 @@ void expand_floats(const Codes& codes, const KvLevels& levels, FloatMatrix out) 
 }
 
 /// The product with one chunk in float32, for levels without a unit and targets without vectors.
-[[gnu::noinline]] void multiply_floats(ConstFloatMatrix a, const Codes& chunk,
-                                       const KvLevels& levels, FloatMatrix out, Output output) {
+[[gnu::noinline]] void multiply_floats(const ChunkProduct& product) {
+  const auto& [a, chunk, levels, a_is_signed, upcoming, out, output] = product;
   constexpr std::int64_t kColumns = 2 * kPad;
   alignas(64) float memory[kChunkDepth * kColumns];
   for (std::int64_t i = 0; i < chunk.words.columns; i += kColumns) {
@@ -97,31 +52,15 @@ constexpr std::int64_t kStripStride = 4 * kLanes;
 /// Fills one vector of each pair of a strip's rows with the levels, as multiples of their unit.
 template <int kBits>
 void expand_integers(const Codes& codes, const KvLevels& levels, std::int16_t* strip) {
-  const hn::ScalableTag<std::uint8_t> bytes;
-  const auto table = hn::LoadDup128(bytes, levels.biased_multiples);
   const VI16 slope = hn::Set(kI16, levels.slope);
-  StridedRows<const std::uint32_t> words = codes.words;
-  const auto put = [&](int pair) SPANSTEP_LAMBDA {
-    const VU two = code_pair(words, kBits, pair);
-    VI16 multiple;
-    if constexpr (kBits <= 4) {
-      // A code's high byte is 0, and looks up entry 0, which is 0 too.
-      multiple = hn::Sub(hn::BitCast(kI16, hn::TableLookupBytes(table, hn::BitCast(bytes, two))),
-                         hn::Set(kI16, KvLevels::kByteBias));
-    } else {
-      // This is `curve_multiple` of levels.cpp.
-      const VI16 t = hn::Add(hn::ShiftLeft<16 - kBits>(hn::BitCast(kI16, two)),
-                             hn::Set(kI16, (1 << (15 - kBits)) - 32768));
-      const VI16 square = hn::MulHigh(t, t);
-      multiple = hn::ShiftRight<1>(hn::MulHigh(t, hn::Add(hn::MulHigh(square, square), slope)));
-    }
-    hn::Store(multiple, kI16, strip + pair * kStripStride);
-  };
-  // Sixteen pairs are `kBits` whole words, so their shifts and masks are constants.
-  std::int64_t pairs = (codes.depth + 1) / 2;
-  for (; pairs >= 16; pairs -= 16, words.data = words[kBits], strip += 16 * kStripStride)
-    unrolled<16>(put);
-  for (int pair = 0; pair < pairs; ++pair) put(pair);
+  for_each_pair<kBits>(codes, [&](std::int64_t first, int pair, VU two) SPANSTEP_LAMBDA {
+    // This is `curve_multiple` of levels.cpp.
+    const VI16 t = hn::Add(hn::ShiftLeft<16 - kBits>(hn::BitCast(kI16, two)),
+                           hn::Set(kI16, (1 << (15 - kBits)) - 32768));
+    const VI16 square = hn::MulHigh(t, t);
+    hn::Store(hn::ShiftRight<1>(hn::MulHigh(t, hn::Add(hn::MulHigh(square, square), slope))), kI16,
+              strip + (first + pair) * kStripStride);
+  });
 }
 
 /// A chunk of a's columns. Each row is rounded to whole multiples of its own unit.
@@ -154,9 +93,8 @@ SPANSTEP_INLINE void round_rows(ConstFloatMatrix a, const KvLevels& levels, Roun
     const V inverse = hn::Div(splat(1), unit);
     const auto put = [&](V x, std::int64_t r) SPANSTEP_LAMBDA {
       const hn::Rebind<std::int16_t, Floats> narrow;
-      // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the sum's low bits.
-      const VI whole = hn::Sub(hn::BitCast(kI, hn::MulAdd(x, inverse, splat(0x1.8p23F))),
-                               hn::BitCast(kI, splat(0x1.8p23F)));
+      const VI whole = hn::Sub(hn::BitCast(kI, hn::MulAdd(x, inverse, splat(kRounder))),
+                               hn::BitCast(kI, splat(kRounder)));
       hn::Store(hn::DemoteTo(narrow, whole), narrow, rounded.multiples[n] + r);
     };
     for (std::int64_t r = 0; r < last; r += kLanes) put(load(row + r), r);
@@ -207,14 +145,10 @@ SPANSTEP_INLINE void multiply_strip(const RoundedRows& a, const std::int16_t* st
   if (out.rows - n == 1) multiply_strip_tile<1, kVectors>(a, n, strip, depth, out, output);
 }
 
-/// The product with one chunk in integers. Meanwhile it prefetches as many words from `upcoming` on
-/// as the chunk has.
-[[gnu::noinline]] void multiply_integers(ConstFloatMatrix a, const Codes& chunk,
-                                         const KvLevels& levels, const std::uint32_t* upcoming,
-                                         FloatMatrix out, Output output) {
-  constexpr decltype(&expand_integers<1>) kByBits[] = {
-      expand_integers<1>, expand_integers<2>, expand_integers<3>, expand_integers<4>,
-      expand_integers<5>, expand_integers<6>, expand_integers<7>, expand_integers<8>};
+[[gnu::noinline]] void multiply_integers(const ChunkProduct& product) {
+  const auto& [a, chunk, levels, a_is_signed, upcoming, out, output] = product;
+  constexpr decltype(&expand_integers<5>) kByBits[] = {expand_integers<5>, expand_integers<6>,
+                                                       expand_integers<7>, expand_integers<8>};
   RoundedRows rounded;
   round_rows(a, levels, rounded);
   alignas(64) std::int16_t strip[kChunkDepth / 2 * kStripStride];
@@ -226,7 +160,7 @@ SPANSTEP_INLINE void multiply_strip(const RoundedRows& a, const std::int16_t* st
       // An equal share of the upcoming words in memory order, and not those of these columns.
       for (std::int64_t at = column * column_words; at < (column + kLanes) * column_words; at += 16)
         prefetch(upcoming + at);
-      kByBits[chunk.bits - 1](chunk.columns(column, kLanes), levels, strip + 2 * j * kLanes);
+      kByBits[chunk.bits - 5](chunk.columns(column, kLanes), levels, strip + 2 * j * kLanes);
     }
     const FloatMatrix to = out.column_slice(i, vectors * kLanes);
     vectors == 2 ? multiply_strip<2>(rounded, strip, chunk.depth, to, output)
@@ -238,28 +172,36 @@ SPANSTEP_INLINE void multiply_strip(const RoundedRows& a, const std::int16_t* st
 
 }  // namespace
 
-void multiply_codes(ConstFloatMatrix a, const PackedHead& head, FloatMatrix out) {
-  const Codes all(head);
-  for (std::int64_t first = 0; first < all.depth; first += kChunkDepth) {
-    const Codes chunk = all.chunk(first);
-    const ConstFloatMatrix part = a.column_slice(first, chunk.depth);
-    const Output output = first == 0 ? Output::replace : Output::add;
+void multiply_codes(const FloatMatrix& a, const PackedHead& head, const FloatMatrix& out) {
+  SPANSTEP_ASSERT(a.rows == out.rows && a.rows <= kTileQueries && a.columns == head.depth());
+  SPANSTEP_ASSERT(is_padded(a) && is_padded(out) && out.columns == head.words.columns);
+  auto* multiply_chunk = multiply_floats;
 #if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
-    if (head.levels->unit > 0) {
-      const Codes next(head.next != nullptr ? *head.next : head);
-      multiply_integers(part, chunk, *head.levels, next.chunk(first).words.data, out, output);
-      continue;
-    }
+  if (head.levels->unit > 0) {
+    multiply_chunk = head.levels->bits > 4  ? multiply_integers
+                     : head.has_dot_product ? multiply_bytes<true>
+                                            : multiply_bytes<false>;
+  }
 #endif
-    multiply_floats(part, chunk, *head.levels, out, output);
+  for (std::int64_t first = 0; first < head.depth(); first += kChunkDepth) {
+    const std::int64_t depth = least(kChunkDepth, head.depth() - first);
+    multiply_chunk({.a = {a.data + first, a.rows, depth, a.stride},
+                    .chunk = {head, first, depth},
+                    .levels = *head.levels,
+                    .a_is_signed = head.is_keys,
+                    .upcoming = head.next + first / 32 * head.levels->bits * head.words.stride,
+                    .out = {out.data, out.rows, out.columns, out.stride},
+                    .output = first == 0 ? Output::replace : Output::add});
   }
 }
 
 void look_up_levels(const PackedHead& head, FloatMatrix out) {
+  SPANSTEP_ASSERT(is_padded(out) && out.rows == head.depth());
   expand_floats(Codes(head), *head.levels, out);
 }
 
 void pack(StridedRows<const std::uint8_t> codes, const PackedHead& head) {
+  SPANSTEP_ASSERT(codes.stride % kPad == 0 && codes.stride >= head.tokens);
   const Codes all(head);
   for (std::int64_t i = 0; i < all.words.columns; i += kLanes) {
     const std::int64_t live = least(kLanes, all.words.columns - i);

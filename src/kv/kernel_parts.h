@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kv/kernels.h"
+#include "simd/lanes.h"
 #include "simd/lookup.h"
 #include "simd/small_product.h"
 
@@ -11,9 +12,9 @@ void multiply(ConstFloatMatrix a, StridedRows<const void> b, DType dtype, FloatM
               Output output);
 void add_moments(ConstFloatMatrix queries, float* products, float* sums);
 
-/// out = a levels[codes], for at most `kTileQueries` rows of a. The integer path first rounds a
-/// to 16 bits.
-void multiply_codes(ConstFloatMatrix a, const PackedHead& head, FloatMatrix out);
+/// out = a levels[codes], for at most `kTileQueries` rows of a, whose padding is zero.
+/// With vectors, it first rounds a to bytes or, for codes of more than 4 bits, to 16 bits.
+void multiply_codes(const FloatMatrix& a, const PackedHead& head, const FloatMatrix& out);
 /// out = levels[codes]
 void look_up_levels(const PackedHead& head, FloatMatrix out);
 void pack(StridedRows<const std::uint8_t> codes, const PackedHead& head);
@@ -34,5 +35,11 @@ void round_tokens(FloatMatrix x, const KvLevels& levels, Hessian hessian,
                   const RoundingScratch& scratch, StridedRows<std::uint8_t> codes, float* scales);
 
 SPANSTEP_INLINE float sum_of(V x) { return hn::GetLane(hn::SumOfLanes(kF, x)); }
+
+/// Whether each row has room for whole vectors on every instruction set.
+template <class T>
+SPANSTEP_INLINE bool is_padded(StridedRows<T> x) {
+  return x.stride >= padded(x.columns);
+}
 
 }  // namespace spanstep::internal::kernels::SPANSTEP_ISA::cache

@@ -17,6 +17,25 @@ inline constexpr std::int64_t kTileQueries = 32;
 struct SoftmaxState {
   float max;  ///< The greatest score.
   float sum;  ///< Of exp(score - max).
+  /// A page is faint if its tokens' mean weight, counted as in `sum`, is at most this.
+  float faint_weight;
+};
+
+/// The columns [first, end) of a row of scores.
+struct Columns {
+  std::int64_t first;
+  std::int64_t end;
+};
+
+/// At most `kTileQueries` queries on their way through one run of tokens, a row for each.
+struct QueryTile {
+  ConstFloatMatrix queries;  ///< Their padding is zero.
+  FloatMatrix scores;        ///< S = Q K', and then the weights P.
+  const Columns* seen;       ///< Null if every query sees every token.
+  SoftmaxState* softmax;
+  FloatMatrix outputs;  ///< O
+  float* excess;        ///< By how much the run's weight is too large for it to be faint.
+  float* scratch;       ///< As large as `queries` and as `outputs`, and `kPad` floats more.
 };
 
 /// `add_moments` takes at most this many queries.
@@ -49,20 +68,15 @@ struct KvKernels {
   void (*unpack_scales)(const PackedHead& head, const HeadScales& scales);
   /// Writes the head's tokens as floats, in the shape of its codes.
   void (*dequantize)(const PackedHead& head, const HeadScales& scales, FloatMatrix out);
-  /// scores = queries K', for at most `kTileQueries` queries whose padding is zero. `scratch` has
-  /// the size of `queries`, and `kPad` floats more.
-  void (*score_keys)(const PackedHead& keys, const HeadScales& scales, ConstFloatMatrix queries,
-                     FloatMatrix scores, float* scratch);
-  /// outputs += weights V, which overwrites the weights. `scratch` has the size of `outputs`, and
-  /// `kPad` floats more.
-  void (*add_values)(const PackedHead& values, const HeadScales& scales, FloatMatrix weights,
-                     FloatMatrix outputs, float* scratch);
-  /// One step of one query's online softmax. It caps the `count` scores unless `cap` is 0, masks
-  /// all outside [begin, end), and replaces each by its weight exp(score - max). If the maximum
-  /// rises, it scales down the sum and the `dim` numbers of `output` to match. It leaves a sum of
-  /// NaN if the highest of those scores has overflowed.
-  void (*online_softmax)(float* scores, std::int64_t count, std::int64_t begin, std::int64_t end,
-                         float cap, SoftmaxState& state, float* output, std::int64_t dim);
+  /// S = Q K'
+  void (*score_keys)(const PackedHead& keys, const HeadScales& scales, const QueryTile& tile);
+  /// One step of the online softmax. It caps the scores unless `cap` is 0, masks those that are not
+  /// seen, and replaces each by its weight exp(score - max). Where the maximum rises, it scales
+  /// down the state and O to match. It leaves a sum of NaN if the highest score has overflowed.
+  void (*online_softmax)(const QueryTile& tile, float cap);
+  /// O += P V, which overwrites P. For a query to which the page is faint, apart from its outlier,
+  /// the values' codes count as zeros.
+  void (*add_values)(const PackedHead& values, const HeadScales& scales, const QueryTile& tile);
 
   // Products of plain numbers, in product_kernels.cpp.
 

@@ -193,7 +193,8 @@ Fields fields_of(KvOptions& options) {
                 {"open_dtype", Choice(&options.open_dtype, kOpenTypes)},
                 {"draft_tokens", &options.draft_tokens, between(0, 1 << 16)},
                 {"window_tokens", &options.window_tokens, between(0, kMaxElements)},
-                {"soft_cap", &options.soft_cap, between(0, kLargestValue)}}
+                {"soft_cap", &options.soft_cap, between(0, kLargestValue)},
+                {"faint_share", &options.faint_share, between(0, 1)}}
       .append_all(runtime_fields(options.threads, options.isa));
 }
 
@@ -249,13 +250,19 @@ void KvCache::observe(const ConstView& queries) {
 }
 
 void KvCache::read(std::int64_t first_token, const View& keys, const View& values) {
-  check_pair(keys, values, layer_->format);
-  check_writable(keys, {"keys"});
-  check_writable(values, {"values"});
-  if (overlaps(keys, values)) fail("values: they share memory with the keys");
-  check_tokens(first_token, keys.shape[1], tokens());
-  check_held(*layer_, {first_token, first_token + keys.shape[1]}, "read");
-  if (keys.size() > 0) kv::read(*layer_, first_token, {keys, values});
+  const std::array sides = {keys, values};
+  const std::int64_t count = sides[keys.rank == 0 ? kv::kValues : kv::kKeys].shape[1];
+  for (const kv::Side side : kv::kSides) {
+    if (sides[side].rank == 0 && sides[1 - side].rank > 0) continue;
+    const Subject name = {side == kv::kKeys ? "keys" : "values"};
+    check_writable(sides[side], name);
+    check_sides(sides[side], Extents{options().kv_heads, count, layer_->format.dims[side]}, name);
+  }
+  if (keys.rank > 0 && values.rank > 0 && overlaps(keys, values))
+    fail("values: they share memory with the keys");
+  check_tokens(first_token, count, tokens());
+  check_held(*layer_, {first_token, first_token + count}, "read");
+  if (count > 0) kv::read(*layer_, {first_token, first_token + count}, sides);
 }
 
 void KvCache::truncate(std::int64_t tokens) {

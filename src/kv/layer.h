@@ -76,6 +76,10 @@ struct KvLayer : KvContents {
     return {options.window_tokens > 0 ? token + 1 - options.window_tokens : 0, token + 1};
   }
 
+  [[nodiscard]] double faint_share() const {
+    return options.faint_share.value_or(1.0 / (1 << std::max<std::int64_t>(options.value_bits, 3)));
+  }
+
   [[nodiscard]] std::int64_t bytes() const;
   [[nodiscard]] std::int64_t allocated_bytes() const;
 

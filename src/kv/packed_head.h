@@ -64,7 +64,9 @@ struct PackedHead {
   std::uint16_t* means;         ///< In bf16.
   std::uint16_t* outlier_numbers;
   std::int8_t* channel_scales;  ///< As 4 log2(scale).
-  const PackedHead* next;       ///< Null, or one of the same shape to prefetch during a product.
+  /// The `words` of a head of the same shape, to prefetch during a product. It may be this one.
+  const std::uint32_t* next;
+  bool has_dot_product;  ///< Of the CPU: see exec/cpu.h.
 };
 
 /// All of a `PackedHead` but its codes, as floats with zeros for padding.

@@ -44,6 +44,7 @@ PageFormat::PageFormat(const KvOptions& options) : PageFormat(options, resolve(o
 PageFormat::PageFormat(const KvOptions& options, Isa isa)
     : memory(kernels::memory_kernels(isa)),
       kv(kernels::kv_kernels(isa)),
+      has_dot_product(internal::has_dot_product(isa)),
       heads(options.kv_heads),
       dims{options.head_dim, options.value_dim > 0 ? options.value_dim : options.head_dim},
       levels{curve_levels(options.key_bits), curve_levels(options.value_bits)} {}
@@ -89,7 +90,8 @@ PackedHead PageFormat::packed_head(const Page& page, std::int64_t head, Side sid
           .means = halves + tokens,
           .outlier_numbers = halves + tokens + dim,
           .channel_scales = reinterpret_cast<std::int8_t*>(halves + tokens + 2 * dim),
-          .next = nullptr};
+          .next = words.data,
+          .has_dot_product = has_dot_product};
 }
 
 Page PageFormat::without(const Page& page, const TokenRange& gone) const {

@@ -70,6 +70,7 @@ struct PageFormat {
 
   const kernels::MemoryKernels& memory;
   const kernels::KvKernels& kv;
+  bool has_dot_product;
   std::int64_t heads;
   std::array<std::int64_t, 2> dims;
   std::array<kernels::KvLevels, 2> levels;

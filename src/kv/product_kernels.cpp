@@ -43,6 +43,7 @@ void add_moments_of(ConstFloatMatrix queries, float* products, float* sums) {
 }  // namespace
 
 void add_moments(ConstFloatMatrix queries, float* products, float* sums) {
+  SPANSTEP_ASSERT(is_padded(queries) && queries.rows >= 1 && queries.rows <= kMomentQueries);
   constexpr decltype(&add_moments_of<1>) kByCount[kMomentQueries] = {
       add_moments_of<1>, add_moments_of<2>, add_moments_of<3>, add_moments_of<4>};
   kByCount[queries.rows - 1](queries, products, sums);
@@ -50,6 +51,8 @@ void add_moments(ConstFloatMatrix queries, float* products, float* sums) {
 
 void multiply(ConstFloatMatrix a, StridedRows<const void> b, DType dtype, FloatMatrix out,
               Output output) {
+  SPANSTEP_ASSERT(dtype != DType::f64 && a.rows == out.rows && a.columns >= b.rows);
+  SPANSTEP_ASSERT(out.stride >= padded(b.columns));
   if (dtype == DType::f32) small_product(a, typed<float>(b), out, output);
   if (dtype == DType::bf16) small_product(a, typed<BFloat16>(b), out, output);
   if (dtype == DType::f16) small_product(a, typed<Float16>(b), out, output);

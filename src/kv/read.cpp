@@ -7,12 +7,12 @@ namespace {
 /// One task's work: it reads one head, from one page or from the open page.
 class HeadReader {
  public:
-  HeadReader(Arena& arena, const KvLayer& layer, std::int64_t first,
+  HeadReader(Arena& arena, const KvLayer& layer, const TokenRange& wanted,
              const std::array<View, 2>& sides)
       : layer_(layer),
         format_(layer.format),
         sides_(sides),
-        wanted_{first, first + sides[kKeys].shape[1]},
+        wanted_(wanted),
         most_tokens_(padded(layer.options.page_tokens)),
         room_(take_matrix(arena, most_tokens_, format_.widest()).data),
         scales_(take_head_scales(arena, format_.widest(), most_tokens_)) {}
@@ -70,16 +70,17 @@ class HeadReader {
 
 }  // namespace
 
-void read(const KvLayer& layer, std::int64_t first, const std::array<View, 2>& sides) {
+void read(const KvLayer& layer, const TokenRange& tokens, const std::array<View, 2>& sides) {
   const std::int64_t heads = layer.format.heads;
-  const std::span<const Page> pages = layer.pages_of({first, first + sides[kKeys].shape[1]});
+  const std::span<const Page> pages = layer.pages_of(tokens);
   // The last task of each head takes the open page.
   const Tasks tasks(layer.threads, (std::ssize(pages) + 1) * heads,
-                    [&](Arena& arena) { return HeadReader(arena, layer, first, sides); });
+                    [&](Arena& arena) { return HeadReader(arena, layer, tokens, sides); });
   const BorrowedMemory memory(layer.scratch->tasks, tasks.bytes(), Retention::release);
-  tasks.run(memory.data(), 4 * sides[kKeys].size(),
+  tasks.run(memory.data(), 4 * heads * tokens.count() * layer.format.widest(),
             [&](std::int64_t task, const HeadReader& reader) {
               for (const Side side : kSides) {
+                if (sides[side].rank == 0) continue;
                 task / heads < std::ssize(pages)
                     ? reader.read_page(pages[task / heads], task % heads, side)
                     : reader.read_open_page(task % heads, side);

@@ -8,6 +8,7 @@ namespace {
 /// The Walsh-Hadamard transform of each column, without its factor 1 / sqrt(rows). The rows are
 /// contiguous. It takes two stages at a time, and then the last if their number is odd.
 SPANSTEP_INLINE void butterflies(FloatMatrix x) {
+  SPANSTEP_ASSERT(x.stride % kLanes == 0);
   float* const rows = x.data;
   const std::int64_t total = x.rows * x.stride;
   std::int64_t gap = x.stride;
@@ -38,15 +39,8 @@ SPANSTEP_INLINE V lane_butterflies(V x, std::int64_t size) {
   unrolled<4>([&](int stage) SPANSTEP_LAMBDA {
     const int gap = 1 << stage;
     if (gap >= kLanes || gap >= size) return;
-    const VI lane = hn::Iota(kI, 0);
-    V partner = hn::TableLookupLanes(x, hn::IndicesFromVec(kF, lane ^ hn::Set(kI, gap)));
-#if HWY_TARGET != HWY_SCALAR
-    // Shuffles within 128 bits are cheaper.
-    if (gap == 1) partner = hn::Shuffle2301(x);
-    if (gap == 2) partner = hn::Shuffle1032(x);
-#endif
-    const auto upper = hn::RebindMask(kF, hn::TestBit(lane, hn::Set(kI, gap)));
-    x = hn::MulAdd(x, hn::IfThenElse(upper, splat(-1), splat(1)), partner);
+    const auto upper = hn::RebindMask(kF, hn::TestBit(hn::Iota(kI, 0), hn::Set(kI, gap)));
+    x = hn::MulAdd(x, hn::IfThenElse(upper, splat(-1), splat(1)), swap_lanes(x, gap));
   });
   return x;
 }
@@ -80,33 +74,63 @@ void transform_columns(FloatMatrix x, bool inverse) {
 }
 
 // Along a row, the first stages pair lanes within a vector, and the later ones pair whole vectors.
-void transform_rows(FloatMatrix x, bool inverse) {
-  for_each_transform(x.columns, inverse, [&](std::int64_t first, std::int64_t size, float factor) {
-    const FloatMatrix part = x.column_slice(first, size);
-    const auto across_vectors = [&] {
-      for (std::int64_t n = 0; n < part.rows; ++n)
-        butterflies({part[n], size / kLanes, kLanes, kLanes});
-    };
-    if (inverse) across_vectors();
-    const auto live = hn::FirstN(kF, static_cast<std::size_t>(least(size, kLanes)));
-    for (std::int64_t i = 0; i < size; i += kLanes) {
-      const VU channels = hn::Add(hn::Iota(kU, 0), word(static_cast<std::uint32_t>(i)));
-      const V sign = signed_factor(channels, factor);
-      for (std::int64_t n = 0; n < part.rows; ++n) {
-        const V before = load(part[n] + i);
-        const V after = inverse ? hn::Mul(lane_butterflies(before, size), sign)
-                                : lane_butterflies(hn::Mul(before, sign), size);
-        store(hn::IfThenElse(live, after, before), part[n] + i);
-      }
+// This takes `kVectors` of them through their stages in registers.
+template <bool kInverse, int kVectors>
+void transform_in_registers(float* data, std::int64_t rows, std::int64_t size, std::int64_t stride,
+                            float factor) {
+  const FloatMatrix x = {data, rows, size, stride};
+  const auto among_blocks = [&] {
+    for (std::int64_t n = 0; x.columns > kVectors * kLanes && n < x.rows; ++n)
+      butterflies({x[n], x.columns / (kVectors * kLanes), kVectors * kLanes, kVectors * kLanes});
+  };
+  if (kInverse) among_blocks();
+  const std::int64_t lanes = kVectors > 1 ? kLanes : least(x.columns, kLanes);
+  const auto live = hn::FirstN(kF, static_cast<std::size_t>(lanes));
+  for (std::int64_t i = 0; i < x.columns; i += kVectors * kLanes) {
+    V signs[kVectors];
+    unrolled<kVectors>([&](int j) SPANSTEP_LAMBDA {
+      const auto first = static_cast<std::uint32_t>(i + j * kLanes);
+      signs[j] = signed_factor(hn::Add(hn::Iota(kU, 0), word(first)), factor);
+    });
+    for (std::int64_t n = 0; n < x.rows; ++n) {
+      V v[kVectors];
+      unrolled<kVectors>([&](int j) SPANSTEP_LAMBDA {
+        v[j] = load(x[n] + i + j * kLanes);
+        if (!kInverse) v[j] = lane_butterflies(hn::Mul(v[j], signs[j]), lanes);
+      });
+      unrolled<3 * kVectors>([&](int k) SPANSTEP_LAMBDA {
+        const int gap = 1 << (k / kVectors);
+        const int j = k % kVectors;
+        if (gap >= kVectors || (j & gap) != 0) return;
+        const V sum = hn::Add(v[j], v[j + gap]);
+        v[j + gap] = hn::Sub(v[j], v[j + gap]);
+        v[j] = sum;
+      });
+      unrolled<kVectors>([&](int j) SPANSTEP_LAMBDA {
+        float* at = x[n] + i + j * kLanes;
+        if (kInverse) v[j] = hn::Mul(lane_butterflies(v[j], lanes), signs[j]);
+        store(kVectors > 1 ? v[j] : hn::IfThenElse(live, v[j], load(at)), at);
+      });
     }
-    if (!inverse) across_vectors();
+  }
+  if (!kInverse) among_blocks();
+}
+
+template <bool kInverse>
+SPANSTEP_INLINE void transform_rows(const FloatMatrix& x) {
+  SPANSTEP_ASSERT(is_padded(x));
+  for_each_transform(x.columns, kInverse, [&](std::int64_t first, std::int64_t size, float factor) {
+    (size >= 8 * kLanes ? transform_in_registers<kInverse, 8>
+     : size >= 4 * kLanes
+         ? transform_in_registers<kInverse, 4>
+         : transform_in_registers<kInverse, 1>)(x.data + first, x.rows, size, x.stride, factor);
   });
 }
 
 }  // namespace
 
-void rotate_rows(FloatMatrix x) { transform_rows(x, false); }
-void unrotate_rows(FloatMatrix x) { transform_rows(x, true); }
+void rotate_rows(FloatMatrix x) { transform_rows<false>(x); }
+void unrotate_rows(FloatMatrix x) { transform_rows<true>(x); }
 void rotate_columns(FloatMatrix x) { transform_columns(x, false); }
 void unrotate_columns(FloatMatrix x) { transform_columns(x, true); }
 

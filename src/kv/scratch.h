@@ -65,7 +65,12 @@ class Tasks {
   /// Calls `body(task, workspace)` for each task. `memory` has `bytes()` bytes.
   template <class Body>
   void run(std::byte* memory, std::int64_t cost, Body body) const {
-    threads_.run(count_, cost, [&](std::int64_t task, int worker) {
+    run(count_, memory, cost, body);
+  }
+  /// The same for fewer tasks.
+  template <class Body>
+  void run(std::int64_t count, std::byte* memory, std::int64_t cost, Body body) const {
+    threads_.run(count, cost, [&](std::int64_t task, int worker) {
       Arena arena(memory + (count_ < threads_.workers() ? task : worker) * workspace_bytes_);
       body(task, make_(arena));
     });

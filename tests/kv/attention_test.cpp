@@ -21,13 +21,15 @@ TEST_CASE("attention on packed pages equals attention on their decoded values") 
                                 .sink_tokens = round % 3,
                                 .isa = isa,
                                 .value_dim = round % 7 < 2 ? 3 + 2 * round : 0,
-                                .open_dtype = kDTypes[round % 3]},
+                                .open_dtype = kDTypes[round % 3],
+                                .faint_share = 0},
                                tokens);
         const Values queries = gaussian(2 * (1 + round % 7) * dim, 3);
         const double scale = 1 / std::sqrt(dim);
         CAPTURE(name_of(isa), dim, tokens);
         CHECK(relative_error(attend(cache, queries, scale),
-                             Tokens(cache).attention(queries, 1, scale).out, {}) < 1e-4);
+                             Tokens(cache).attention(queries, 1, scale).out,
+                             {}) < rounding_of(cache.options()));
       }
     }
   }
@@ -51,14 +53,15 @@ TEST_CASE("every width attends through long pages, even where its sums would pas
                                  .page_tokens = 301,
                                  .sink_tokens = 0,
                                  .isa = isa,
-                                 .draft_tokens = 0};
+                                 .draft_tokens = 0,
+                                 .faint_share = 0};
       KvCache cache(options);
       Tokens(options, 301, keys, values).append_to(cache, 0, 301);
       const Tensor both({5, 136}, queries);
       cache.attend_part(both.view, 0.1, 0, 270, both.view, {});
       CAPTURE(name_of(isa), bits);
       CHECK(relative_error(both.values(), Tokens(cache).attention(queries, 1, 0.1, 0, 270).out,
-                           {}) < 1e-4);
+                           {}) < rounding_of(options));
     }
   }
 }
@@ -76,14 +79,14 @@ TEST_CASE("many queries are causal, with any window and cap") {
                                              {1, 290, 9, 1.5},
                                              {2, 150, 0, 50}}) {
     for (const Isa isa : available_isas()) {
-      KvCache cache = filled({.kv_heads = 1,
-                              .head_dim = 24,
-                              .page_tokens = 20,
-                              .sink_tokens = 3,
-                              .isa = isa,
-                              .value_dim = 18,
-                              .window_tokens = window,
-                              .soft_cap = cap},
+      KvCache cache = filled(precise({.kv_heads = 1,
+                                      .head_dim = 24,
+                                      .page_tokens = 20,
+                                      .sink_tokens = 3,
+                                      .isa = isa,
+                                      .value_dim = 18,
+                                      .window_tokens = window,
+                                      .soft_cap = cap}),
                              290);
       const Values queries = gaussian(group * n * 24, 3);
       CAPTURE(name_of(isa), group, n, window, cap);
@@ -108,11 +111,13 @@ TEST_CASE("a prompt at a model's sizes gives the same bits on any threads, from 
   const auto last = [](const Values& numbers) {
     return read(stack(numbers.data(), 8, 80, 128).slice(1, 79, 1));
   };
-  CHECK(relative_error(last(all), Tokens(cache).attention(last(queries), 1, 0.09).out, {}) < 1e-4);
+  CHECK(relative_error(last(all), Tokens(cache).attention(last(queries), 1, 0.09).out, {}) <
+        rounding_of(cache.options()));
 }
 
 TEST_CASE("parts of the tokens merge by their log-sum-exps") {
-  KvCache cache = filled({.kv_heads = 2, .head_dim = 16, .page_tokens = 16, .soft_cap = 5}, 200);
+  KvCache cache =
+      filled(precise({.kv_heads = 2, .head_dim = 16, .page_tokens = 16, .soft_cap = 5}), 200);
   const Tokens decoded(cache);
   for (const std::int64_t n : {1, 30}) {
     const Values numbers = gaussian(4 * n * 16, 3);
@@ -138,8 +143,8 @@ TEST_CASE("parts of the tokens merge by their log-sum-exps") {
 }
 
 TEST_CASE("a window bounds the memory, and keeps what its queries and drafts need") {
-  KvOptions options = {
-      .kv_heads = 1, .head_dim = 16, .page_tokens = 16, .sink_tokens = 2, .draft_tokens = 8};
+  KvOptions options = precise(
+      {.kv_heads = 1, .head_dim = 16, .page_tokens = 16, .sink_tokens = 2, .draft_tokens = 8});
   KvCache unbounded = filled(options, 3000);
   Tokens decoded(unbounded);
   decoded.options.window_tokens = options.window_tokens = 50;

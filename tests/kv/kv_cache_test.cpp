@@ -79,7 +79,7 @@ TEST_CASE("truncating keeps the earlier tokens as they read, whatever follows") 
     CHECK(relative_error(after.run(0, 80), tokens.run(0, 80), {}) < 0.12);
     const Values queries = gaussian(32, 3);
     CHECK(relative_error(attend(cache, queries, 0.3), after.attention(queries, 1, 0.3).out, {}) <
-          1e-4);
+          rounding_of(options));
     if (kept >= 32 || kept <= 2) CHECK(bool(saved(cache) == saved(filled(options, 80))));
   }
 }

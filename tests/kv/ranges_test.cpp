@@ -58,7 +58,8 @@ TEST_CASE("C has the ranges too") {
 }
 
 TEST_CASE("attend_within gives each token its own range, in any order") {
-  const KvOptions options = {.kv_heads = 2, .head_dim = 16, .page_tokens = 16, .draft_tokens = 3};
+  const KvOptions options =
+      precise({.kv_heads = 2, .head_dim = 16, .page_tokens = 16, .draft_tokens = 3});
   KvCache cache = filled(options, 70);
   std::mt19937 random(1);
   std::uniform_int_distribution<std::int64_t> token(0, 70);
@@ -112,7 +113,8 @@ TEST_CASE("erase keeps every other token as it was, and the cache goes on") {
                              .page_tokens = 24,
                              .sink_tokens = bits % 3,
                              .value_dim = 20,
-                             .draft_tokens = 5};
+                             .draft_tokens = 5,
+                             .faint_share = 0};
   KvCache cache = filled(options, 150);
   const KvCache untouched = cache.fork();
   const Bytes original = saved(cache);
@@ -134,7 +136,8 @@ TEST_CASE("erase keeps every other token as it was, and the cache goes on") {
     Tokens(options, 30, round).append_to(cache, 0, 30);
     const Values queries = gaussian(2 * 12, round);
     REQUIRE(relative_error(attend(cache, queries, kRangeScale),
-                           Tokens(cache).attention(queries, 1, kRangeScale).out, {}) < 1e-3);
+                           Tokens(cache).attention(queries, 1, kRangeScale).out,
+                           {}) < std::max(1e-3, rounding_of(options)));
   }
   CHECK(saved(untouched) == original);
 }

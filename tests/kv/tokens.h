@@ -23,6 +23,19 @@ inline Values fine_gaussian(std::int64_t count, std::uint64_t seed) {
   return numbers;
 }
 
+/// How far attention may be from that on the decoded tokens, if no page counts as faint. Products
+/// with codes of up to 4 bits round their other factor to bytes, and others to 16 bits.
+inline double rounding_of(const KvOptions& o) {
+  return std::min(o.key_bits, o.value_bits) <= 4 ? 0.03 : 1e-4;
+}
+
+/// For tests of which tokens a query sees: under these options, one wrong token shows.
+inline KvOptions precise(KvOptions options) {
+  options.key_bits = options.value_bits = 5;
+  options.faint_share = 0;
+  return options;
+}
+
 struct Attended {
   Values out;
   Values log_sum_exp;
