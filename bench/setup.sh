@@ -74,29 +74,30 @@ jax_packages=(jax==0.10.2 flax==0.12.8 optax==0.2.9 dm-haiku==0.0.17 equinox==0.
 
 # need_conda NAME PACKAGE ...: conda-forge's packages, in build/conda/NAME.
 need_conda() {
-  [ -d "$root/build/conda/$1/include" ] && return 0
+  local env=$root/build/conda/$1
+  [ "$(cat "$env/packages" 2>/dev/null)" = "${*:2}" ] && return 0
   have micromamba || { echo "error: ${*:2} must come from conda-forge; install micromamba" >&2; exit 1; }
-  micromamba create --yes --quiet --prefix "$root/build/conda/$1" --channel conda-forge "${@:2}"
+  micromamba create --yes --quiet --prefix "$env" --channel conda-forge "${@:2}"
+  echo "${*:2}" >"$env/packages"
 }
 
-# need_llama_sources NAME [VERSION]: llama-cpp-python's archive, unpacked in build/sources/NAME.
+# need_llama_sources VERSION: llama-cpp-python's archive, unpacked where src/llama/build.py has it.
 need_llama_sources() {
-  local folder=$root/build/sources/$1
-  [ -d "$folder/vendor" ] && return 0
   need_python download pip
-  "$root/build/python/download/bin/pip" download --quiet --disable-pip-version-check --no-deps \
-    --no-binary llama-cpp-python --dest "$folder" "llama-cpp-python${2:+==$2}" >&2
-  tar --extract --file "$folder"/*.tar.gz --strip-components 1 --directory "$folder"
+  PYTHONPATH=$root/src/llama "$root/build/python/download/bin/python" -B -c \
+    'import build, sys; build.sources_of(sys.argv[1])' "$1"
 }
 
-# need_llama NAME [VERSION]: llama-cpp-python, built for this CPU in build/python/NAME, and the
-# plugin for it as build/llama/libggml-spanstep.so.
-llama_version=0.3.23
+# This one binds the same interface as conda-forge's llama.cpp 9222.
+llama_version=0.3.24
+llama_packages=(gguf huggingface_hub ml_dtypes safetensors pytest)
+
+# need_llama VERSION: llama-cpp-python, built for this CPU in build/python/llama-VERSION, with the
+# plugin as a user installs it.
 need_llama() {
-  need_llama_sources "$@"
-  CMAKE_ARGS=-DLLAVA_BUILD=OFF need_python "$1" "$root/build/sources/$1" \
-    gguf huggingface_hub ml_dtypes safetensors pytest
-  build llama -DSPANSTEP_LLAMA_SOURCE="$root/build/sources/$1/vendor/llama.cpp" ggml-spanstep
+  need_llama_sources "$1"
+  CMAKE_ARGS=-DLLAVA_BUILD=OFF need_python "llama-$1" "$root/build/sources/$1" "${llama_packages[@]}"
+  "$root/build/python/llama-$1/bin/python" -B "$root/src/llama/build.py" >&2
 }
 
 # install_package NAME PRESET: the Python package in that environment, on that preset's library.

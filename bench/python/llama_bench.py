@@ -1,8 +1,6 @@
 """Times llama.cpp with spanstep's KV cache and with its own, and measures memory and quality."""
 
 import argparse
-import ctypes
-import mmap
 import sys
 import time
 from collections.abc import Callable
@@ -14,7 +12,7 @@ import llama_cpp
 import numpy as np
 
 from charts import line_chart
-from llama_host import Context, divergence, load_plugin, open_model
+from llama_host import Context, divergence, load_plugin, open_model, resident_mib
 from llama_models import layers_of_8b, smollm2
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -34,11 +32,6 @@ SETTINGS = {
 # ggml asks whether to pause after a node, and then whether to go on. This says yes, and then no.
 SKIP_THE_GRAPH = llama_cpp.ggml_backend_sched_eval_callback(lambda _, is_first, __: is_first)
 Times = dict[str, list[float]]  # For each setting, each round's milliseconds a token.
-
-
-def resident_mib() -> float:
-    ctypes.CDLL(None).malloc_trim(0)
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
 
 
 class Race:
@@ -144,6 +137,13 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("bench/run llama", description=__doc__)
     add = parser.add_argument
     add("--model", type=Path, metavar="FILE.gguf", help="SmolLM2-135M, if not given")
+    add(
+        "--weights",
+        type=str.upper,
+        choices=["Q8_0", "Q4_0", "F16"],
+        default="Q8_0",
+        help="its type",
+    )
     add("--layers-of-8b", action="store_true", help="decode on two layers of Llama 3 8B's shape")
     add("--depths", type=whole_number(BATCH), nargs="+", default=[512, 2048, 8192])
     add("--threads", type=whole_number(1), default=2)
@@ -164,8 +164,10 @@ def main() -> None:
     text = "".join(file.read_text("utf-8-sig", "replace") for file in files)
     if not text.strip():
         raise RuntimeError("the text is empty")
-    load_plugin(ROOT / "build" / "llama" / "libggml-spanstep.so")
-    model = layers_of_8b() if arguments.layers_of_8b else arguments.model or smollm2()
+    load_plugin()
+    model = (
+        layers_of_8b() if arguments.layers_of_8b else arguments.model or smollm2(arguments.weights)
+    )
     depths = sorted(set(arguments.depths))
     race = Race(model, depths[-1] + PAGE, arguments.threads, arguments.rounds)
     results = {}

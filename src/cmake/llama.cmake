@@ -14,6 +14,11 @@ if(NOT EXISTS ${ggml}/src/ggml-backend-impl.h)
   message(FATAL_ERROR "SPANSTEP_LLAMA_SOURCE is \"${SPANSTEP_LLAMA_SOURCE}\", but must be the top "
                       "folder of llama.cpp's sources, which holds ggml/src/ggml-backend-impl.h.")
 endif()
+file(STRINGS ${ggml}/include/ggml.h recent REGEX GGML_TENSOR_FLAG_COMPUTE)
+if(NOT recent)
+  message(FATAL_ERROR "The llama.cpp in \"${SPANSTEP_LLAMA_SOURCE}\" is too old for the plugin. "
+                      "That of llama-cpp-python 0.3.19 is the oldest that has been tried.")
+endif()
 
 # It links no library of ggml's: those functions come from the program that loads it.
 file(GLOB sources CONFIGURE_DEPENDS llama/device/*.cpp)

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <array>
 #include <deque>
-#include <list>
+#include <map>
 
-#include "llama/segment.h"
+#include "llama/shelf.h"
 
 namespace spanstep::llama {
 
@@ -15,26 +14,32 @@ class Reader {
  public:
   Reader(std::list<Segment>& segments, const RowShape& shape);
 
-  /// Writes the rows of those of the cells that a segment holds, and leaves the others.
-  void read(Side side, std::int64_t first, std::int64_t count, Float16* out);
+  /// Writes the rows of those of the cells that a segment holds, and leaves the others. With a
+  /// `shelf`, it keeps there what it has read.
+  void read(Side side, std::int64_t first, std::int64_t count, Float16* out,
+            Shelf* shelf = nullptr);
 
   [[nodiscard]] std::int64_t pages_decoded() const { return pages_decoded_; }
 
  private:
   struct Place : Extent {
-    KvCache* cache;
+    Segment* segment;
   };
   struct Page {
     const KvCache* cache;
+    Side side;
     KvRange tokens;
-    std::array<std::vector<Float16>, 2> rows;
+    std::vector<Float16> rows;
   };
 
-  std::deque<Page>::iterator page_of(KvCache& cache, std::int64_t token);
+  void decode(KvCache& cache, Side side, const KvRange& tokens, Float16* out);
+  /// The same for tokens within a page, whose others are likely to be wanted next.
+  void copy_from_page(KvCache& cache, Side side, const KvRange& tokens, Float16* out);
 
   RowShape shape_;
   std::vector<Place> places_;  ///< In the order of their cells.
   std::deque<Page> pages_;
+  std::map<const Segment*, std::shared_ptr<Shelf::Item>> kept_;
   std::int64_t pages_decoded_ = 0;
 };
 

@@ -25,19 +25,19 @@ std::vector<KvRange> Segment::tokens_of(const CellSet& cells) const {
 void Segment::forget(const CellSet& cells) {
   if (tokens_of(cells).empty()) return;
   std::vector<Extent> kept;
-  std::int64_t live = 0;
   for_each_piece(cells, [&](const Extent& piece, bool inside) {
-    if (inside) return;
-    kept.push_back(piece);
-    live += piece.count;
+    if (!inside) kept.push_back(piece);
   });
   extents = std::move(kept);
-  cache.truncate(extents.empty() ? 0 : extents.back().token + extents.back().count);
-  // A sliding window kills one token a step, and each erasure copies a page.
-  if (cache.tokens() - live > std::max(cache.options().page_tokens, live / 32)) erase_dead_tokens();
+  free_dead_tokens();
 }
 
-void Segment::erase_dead_tokens() {
+void Segment::free_dead_tokens() {
+  std::int64_t live = 0;
+  for (const Extent& extent : extents) live += extent.count;
+  cache.truncate(extents.empty() ? 0 : extents.back().token + extents.back().count);
+  // A sliding window kills one token a step, and each erasure copies a page.
+  if (cache.tokens() - live <= std::max(cache.options().page_tokens, live / 32)) return;
   for (std::size_t i = extents.size(); i-- > 0;) {
     // The first token is the cache's sink, which stays even when it is dead.
     const std::int32_t first = i == 0 ? 1 : extents[i - 1].token + extents[i - 1].count;

@@ -23,8 +23,10 @@ struct Segment {
   /// The tokens of these cells, in order and in as few ranges as can hold them.
   [[nodiscard]] std::vector<KvRange> tokens_of(const CellSet& cells) const;
 
-  /// Makes the tokens of these cells dead, and frees the dead once they are many.
+  /// Makes the tokens of these cells dead.
   void forget(const CellSet& cells);
+  /// Frees those at the end, and the others once they are many.
+  void free_dead_tokens();
 
   /// Moves the tokens from `token` on, which is not the first, to a new segment.
   [[nodiscard]] Segment split_off(std::int64_t token);
@@ -46,9 +48,6 @@ struct Segment {
   bool takes_new_tokens = true;
   std::vector<Extent> extents = {};  ///< In the order of their tokens.
   std::int64_t last_seen = 0;        ///< The last batch in which a query saw any of it.
-
- private:
-  void erase_dead_tokens();
 };
 
 }  // namespace spanstep::llama

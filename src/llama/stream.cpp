@@ -1,5 +1,7 @@
 #include "llama/stream.h"
 
+#include <cmath>
+
 namespace spanstep::llama {
 namespace {
 
@@ -23,13 +25,24 @@ void mark_cells(const Segment& segment, const KvRange& tokens, Marks& marks) {
   }
 }
 
+bool is_finite(std::span<const Float16> numbers) {
+  int exponent = 0;
+  for (const Float16 number : numbers) exponent = std::max(exponent, number.bits & 0x7C00);
+  return exponent != 0x7C00;
+}
+
+void unmark(Marks& marks, std::int64_t first, std::int64_t count) {
+  if (!marks.empty()) std::fill_n(marks.begin() + first, count, CellSet::kOutside);
+}
+
 }  // namespace
 
-Stream::Stream(const KvOptions& options, Rows rows, const KvCache& scratch)
+Stream::Stream(const KvOptions& options, Rows rows, const KvCache& scratch, Shelf& shelf)
     : options_(options),
       shape_{options.kv_heads, {options.head_dim, options.value_dim}},
       rows_(std::move(rows)),
-      scratch_(&scratch) {}
+      scratch_(&scratch),
+      shelf_(&shelf) {}
 
 Segment Stream::new_segment(const KvOptions& options) const {
   Segment segment = {.cache = KvCache(options), .last_seen = batches_};
@@ -42,10 +55,18 @@ Reader& Stream::reader() { return reader_ ? *reader_ : reader_.emplace(segments_
 void Stream::read(Side side, std::int64_t first, std::int64_t count, Float16* out) {
   const std::int64_t width = shape_.width(side);
   std::fill_n(out, count * width, Float16{});
-  reader().read(side, first, count, out);
+  const CellSet loose(loose_);
+  for (std::int64_t cell = first, end = 0; cell < first + count; cell = end) {
+    end = loose.end_of_run(cell, first + count);
+    Float16* to = out + (cell - first) * width;
+    if (loose.contains(cell)) {
+      std::copy(row(side, cell), row(side, end), to);
+    } else {
+      reader().read(side, cell, end - cell, to, shelf_);
+    }
+  }
   for (std::int64_t i = 0; i < count; ++i) {
-    if (CellSet(loose_).contains(first + i))
-      std::copy_n(row(side, first + i), width, out + i * width);
+    if (CellSet(damaged_).contains(first + i)) std::fill_n(out + i * width, width, to_f16(NAN));
   }
 }
 
@@ -53,6 +74,7 @@ void Stream::loosen(std::int64_t first, std::int64_t count) {
   // A restore may come cell by cell, so the segments forget them later, all at once.
   loose_.resize(rows_.cells, CellSet::kOutside);
   std::fill_n(loose_.begin() + first, count, CellSet::kInside);
+  unmark(damaged_, first, count);
 }
 
 void Stream::write(Side side, std::int64_t cell, std::span<const float> numbers) {
@@ -71,7 +93,8 @@ void Stream::forget(std::span<const std::int64_t> cells) {
   Marks marks(std::ranges::max(cells) + 1, CellSet::kOutside);
   for (const std::int64_t cell : cells) {
     marks[cell] = CellSet::kInside;
-    if (!loose_.empty()) loose_[cell] = CellSet::kOutside;
+    unmark(loose_, cell, 1);
+    unmark(damaged_, cell, 1);
   }
   forget_packed(CellSet(marks));
 }
@@ -88,41 +111,53 @@ void Stream::unpack(const CellSet& cells) {
   }
 }
 
-bool Stream::pack_into(Segment& segment, std::int64_t first, std::int64_t count) {
-  try {
-    segment.cache.append(shape_.view_of(kKeys, row(kKeys, first), count),
-                         shape_.view_of(kValues, row(kValues, first), count));
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::invalid_argument) throw;
-    return false;
+void Stream::take_from_shelf() {
+  shelf_->tidy();
+  if (loose_.empty()) return;
+  forget_packed(CellSet(loose_));
+  std::vector<Shelf::Row> rows;
+  for (std::int64_t cell = 0; cell < rows_.cells; ++cell) {
+    const auto hash = [&](Side side) { return hash_of({row(side, cell), row(side, cell + 1)}); };
+    if (loose_[cell] == CellSet::kInside) rows.push_back({{hash(kKeys), hash(kValues)}, cell});
   }
-  segment.add(first, segment.cache.tokens() - count, count);
-  std::fill_n(loose_.begin() + first, count, CellSet::kOutside);
-  return true;
+  std::list<Segment> known = shelf_->recognize(rows);
+  for (Segment& segment : known) {
+    segment.last_seen = batches_;
+    for (const Extent& extent : segment.extents) unmark(loose_, extent.cell, extent.count);
+  }
+  segments_.splice(segments_.end(), known);
 }
 
 void Stream::pack() {
   if (loose_.empty()) return;
   const CellSet loose(loose_);
   forget_packed(loose);
+  for (std::int64_t cell = 0; cell < rows_.cells; ++cell) {
+    const auto is_sound = [&](Side side) {
+      return is_finite({row(side, cell), row(side, cell + 1)});
+    };
+    if (!loose.contains(cell) || std::ranges::all_of(kSides, is_sound)) continue;
+    damaged_.resize(rows_.cells, CellSet::kOutside);
+    std::swap(damaged_[cell], loose_[cell]);
+  }
   KvOptions options = options_;
   options.key_bits = options.value_bits = kRepackedBits;
-  Segment& segment = segments_.emplace_back(new_segment(options));
+  Segment segment = new_segment(options);
   segment.takes_new_tokens = false;
   for (std::int64_t first = 0, end = 0; first < rows_.cells; first = end) {
     end = loose.end_of_run(first, rows_.cells);
     if (!loose.contains(first)) continue;
-    const bool all_are_finite = pack_into(segment, first, end - first);
-    for (std::int64_t cell = first; !all_are_finite && cell < end; ++cell)
-      pack_into(segment, cell, 1);
+    segment.add(first, segment.cache.tokens(), end - first);
+    segment.cache.append(shape_.view_of(kKeys, row(kKeys, first), end - first),
+                         shape_.view_of(kValues, row(kValues, first), end - first));
   }
-  if (segment.extents.empty()) segments_.pop_back();
-  if (loose.count(CellSet::kInside) > 0) return;
+  if (!segment.extents.empty()) segments_.push_back(std::move(segment));
   loose_ = Marks();
   rows_.release();
 }
 
 void Stream::copy_from(Stream& other) {
+  other.take_from_shelf();
   other.pack();
   std::list<Segment> copies;
   for (const Segment& segment : other.segments_) {
@@ -130,6 +165,7 @@ void Stream::copy_from(Stream& other) {
     copies.back().cache.share_scratch(*scratch_);
   }
   segments_ = std::move(copies);
+  damaged_ = other.damaged_;
   reader_.reset();
   loose_ = Marks();
   rows_.release();
@@ -138,6 +174,7 @@ void Stream::copy_from(Stream& other) {
 void Stream::begin_batch(int threads) {
   ++batches_;
   options_.threads = threads;
+  take_from_shelf();
   for (Segment& segment : segments_) {
     if (segment.cache.options().threads != threads) segment.cache.set_threads(threads);
   }

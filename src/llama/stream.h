@@ -7,8 +7,9 @@
 // - In a segment. A sequence's tokens follow each other in one, which is split where sequences
 // part.
 // - Loose, in llama.cpp's own f16 tensors, where a restore or a context shift leaves it. Before the
-//   next batch, the loose cells become a segment of 8 bits. They were quantized once already, and
-//   doing that again with few bits would add as much error again, at every restore.
+//   next batch, the loose cells that the `Shelf` knows get their pages back, and the rest become a
+//   segment of 8 bits. They may have been quantized once already, and doing that again with few
+//   bits would add as much error again.
 //
 // Until then a segment may still hold an older token for a loose cell, which counts for nothing.
 #pragma once
@@ -37,11 +38,12 @@ struct Run {
 class Stream {
  public:
   /// `options` has a `value_dim` and one sink. The segments use the scratch of `scratch`.
-  Stream(const KvOptions& options, Rows rows, const KvCache& scratch);
+  Stream(const KvOptions& options, Rows rows, const KvCache& scratch, Shelf& shelf);
 
   [[nodiscard]] const RowShape& shape() const { return shape_; }
 
-  /// Copies out the rows of `count` cells. Those that were never written are zeros.
+  /// Copies out the rows of `count` cells. Those that were never written are zeros, and those that
+  /// were not finite are NaN.
   void read(Side side, std::int64_t first, std::int64_t count, Float16* out);
   /// Makes cells loose, for a caller who writes both of their rows.
   void loosen(std::int64_t first, std::int64_t count);
@@ -49,7 +51,7 @@ class Stream {
   void write(Side side, std::int64_t cell, std::span<const float> numbers);
   /// Makes these cells loose, with the numbers that they have.
   void unpack(const CellSet& cells);
-  /// Moves the loose cells to a segment, but for any that are not finite.
+  /// Moves the loose cells to a segment of 8 bits. Any that are not finite become damaged.
   void pack();
   void forget(std::span<const std::int64_t> cells);
   /// Takes the cells of a stream of the same layer, whose memory the two then share.
@@ -71,8 +73,8 @@ class Stream {
   [[nodiscard]] Segment new_segment(const KvOptions& options) const;
   Reader& reader();
   void forget_packed(const CellSet& cells);
-  /// Returns false, and does nothing, if a number is not finite.
-  bool pack_into(Segment& segment, std::int64_t first, std::int64_t count);
+  /// Gives the loose cells that the shelf knows their tokens back.
+  void take_from_shelf();
   /// Each run of tokens costs a query one call, so this gathers all but the longest in one segment.
   void gather_short_runs(std::vector<Run> runs);
   /// Each segment has an open page and statistics, so this gathers small ones that no query sees.
@@ -82,8 +84,10 @@ class Stream {
   RowShape shape_;
   Rows rows_;
   const KvCache* scratch_;
+  Shelf* shelf_;
   std::list<Segment> segments_;  ///< A segment stands after those that it continues.
   Marks loose_;                  ///< Empty if no cell is loose.
+  Marks damaged_;                ///< Cells that hold nothing, as their rows were not finite.
   std::optional<Reader> reader_;
   std::int64_t batches_ = 0;
 };

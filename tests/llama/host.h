@@ -39,6 +39,7 @@ class Host {
         memory_{std::vector<Float16>(cell_count * width(kKeys)),
                 std::vector<Float16>(cell_count * width(kValues))},
         soft_cap_(soft_cap),
+        shelf(8 * cell_count),
         stream({.kv_heads = kKvHeads,
                 .head_dim = kDims[kKeys],
                 .key_bits = bits,
@@ -51,9 +52,10 @@ class Host {
                {{memory_[kKeys].data(), memory_[kValues].data()},
                 cell_count,
                 [this] {
+                  ++releases;
                   for (auto& side : memory_) std::ranges::fill(side, Float16{0x7E00});
                 }},
-               scratch_) {}
+               scratch_, shelf) {}
 
   static std::int64_t width(Side side) { return kKvHeads * kDims[side]; }
 
@@ -70,6 +72,15 @@ class Host {
   [[nodiscard]] std::int64_t allocated_bytes() const {
     std::int64_t sum = 0;
     for (const Segment& segment : stream.segments()) sum += segment.cache.allocated_bytes();
+    return sum;
+  }
+  /// How many cells stand in segments of these bits.
+  [[nodiscard]] std::int64_t cells_of_bits(std::int64_t bits) const {
+    std::int64_t sum = 0;
+    for (const Segment& segment : stream.segments()) {
+      for (const Extent& extent : segment.extents)
+        sum += segment.cache.options().key_bits == bits ? extent.count : 0;
+    }
     return sum;
   }
 
@@ -174,6 +185,7 @@ class Host {
   bool is_causal = true;
   Values sinks;
   float key_factor = 1;
+  int releases = 0;  ///< How often the stream has given up llama.cpp's rows.
 
  private:
   std::int64_t place(const Cell& cell) {
@@ -219,6 +231,7 @@ class Host {
   std::uint64_t seed_ = 0;
 
  public:
+  Shelf shelf;
   Stream stream;
 };
 

@@ -9,6 +9,18 @@ namespace {
 /// With 8 bits the rounding errs by under 1%. One wrong token among 100 errs by 10%.
 constexpr double kRounding = 0.03;
 
+/// Leaves a state whole, or cuts it short, or changes one side of some cells.
+void spoil(SavedState& state, std::mt19937& random) {
+  const auto way = random() % 4;
+  if (way == 1) state.cells.resize(state.cells.size() / 2);
+  for (std::size_t i = 0; way >= 2 && i < state.cells.size(); i += 1 + random() % 9) {
+    const Side side = way == 2 ? kKeys : kValues;
+    const std::int64_t c = static_cast<std::int64_t>(random()) % Host::width(side);
+    state.cells[i].rows[side][c] = 5;
+    state.rows[side][i * Host::width(side) + c] = to_f16(5);
+  }
+}
+
 /// One of the things that llama.cpp does to its cache, to one of four sequences.
 void act_at_random(Host& host, std::vector<SavedState>& states, std::mt19937& random) {
   const auto below = [&](int end) { return static_cast<int>(random() % std::max(end, 1)); };
@@ -30,8 +42,13 @@ void act_at_random(Host& host, std::vector<SavedState>& states, std::mt19937& ra
     case 4:
       return states.push_back(host.save(sequence));
     case 5:
-      if (states.empty() || std::ssize(states.back().cells) > host.free_cells()) return;
-      return host.restore(states.back(), sequence);
+      if (states.empty()) return;
+      if (SavedState state = states[below(static_cast<int>(states.size()))];
+          std::ssize(state.cells) <= host.free_cells()) {
+        spoil(state, random);
+        host.restore(state, sequence);
+      }
+      return;
     case 6:
     case 7:
       host.is_causal = below(8) > 0;
@@ -131,6 +148,78 @@ TEST_CASE("twenty restores with a moving prefix add little to the first rounding
   CHECK(error_of_rows() < 1.1 * first);
 }
 
+TEST_CASE("a restored state gets its own pages back, in any cells and as often as it comes") {
+  Host host(500, 4);
+  for (int step = 0; step < 60; ++step) host.decode({0, 1, 0});
+  host.remove(1);
+  host.decode(0, 70);  // These fill the gaps, so the cells are not in the tokens' order.
+  const SavedState state = host.save(0);
+  for (int round = 0; round < 20; ++round) {
+    for (const int sequence : {0, 1, 2}) host.remove(sequence);
+    host.decode(2, 1 + 5 * round);
+    host.restore(state, 0);
+    host.restore(state, 1);
+    host.decode(2, 1);
+    REQUIRE(host.cells_of_bits(8) == 0);
+    for (const Side side : kSides) {
+      for (const int sequence : {0, 1})
+        REQUIRE(std::ranges::equal(host.save(sequence).rows[side], state.rows[side], {},
+                                   &Float16::bits, &Float16::bits));
+    }
+  }
+}
+
+TEST_CASE("a row with one other bit, in its keys or its values, is not taken for a kept one") {
+  const Side side = GENERATE(kKeys, kValues);
+  Host host(200, 4);
+  host.decode(0, 100);
+  SavedState state = host.save(0);
+  state.rows[side][41 * Host::width(side) - 1].bits ^= 1;
+  host.restore(state, 0);
+  host.decode(0, 1);
+  CHECK(host.cells_of_bits(8) == 1);
+  CHECK(host.save(0).rows[side][41 * Host::width(side) - 1].bits ==
+        state.rows[side][41 * Host::width(side) - 1].bits);
+}
+
+TEST_CASE("six conversations by turns stay at 4 bits, and what is kept for them stays flat") {
+  Host host(256, 4);
+  std::vector<SavedState> states;
+  for (int talk = 0; talk < 6; ++talk) {
+    host.remove(0);
+    host.decode(0, 120);
+    states.push_back(host.save(0));
+  }
+  std::int64_t early = 0;
+  for (int request = 0; request < 200; ++request) {
+    host.restore(states[request % 6], 0);
+    host.remove(0, 110);
+    host.decode(0, 10);
+    states[request % 6] = host.save(0);
+    REQUIRE(host.cells_of_bits(8) == 0);
+    if (request < 24) early = std::max(early, host.shelf.allocated_bytes());
+    REQUIRE(host.shelf.allocated_bytes() <= early * 11 / 10);
+  }
+}
+
+TEST_CASE("what is kept for states that never come back is bounded, and the oldest go") {
+  Host host(128, 4);
+  std::vector<SavedState> states;
+  std::int64_t early = 0;
+  for (int request = 0; request < 200; ++request) {
+    host.remove(0);
+    host.decode(0, 100);
+    states.push_back(host.save(0));
+    if (request < 8) early = host.shelf.allocated_bytes();
+    REQUIRE(host.shelf.allocated_bytes() <= early * 11 / 10);
+  }
+  for (const int request : {0, 198}) {
+    host.restore(states[request], 0);
+    host.decode(0, 1);
+    CHECK(host.cells_of_bits(8) == (request == 0 ? 100 : 0));
+  }
+}
+
 TEST_CASE("a save decodes each page once, even where old and new tokens alternate") {
   Host host(600);
   for (int step = 0; step < 200; ++step) host.decode({0, 1});
@@ -176,6 +265,11 @@ TEST_CASE("numbers that are not finite fail their own sequence, and no other") {
                       "a token sees a cell that is empty or not finite; a state "
                       "that was restored may be damaged");
     CHECK(host.save(1).rows[kValues][100].bits == 0x7E00);
+    // Nothing is left to try again before each batch.
+    const std::int64_t releases = host.releases;
+    for (int step = 0; step < 5; ++step) host.decode(0, 1);
+    CHECK(releases == 1);
+    CHECK(host.releases == 1);
   }
   CHECK(host.decode(0, 20) < kRounding);
 }

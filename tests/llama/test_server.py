@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_smollm2 import MANUAL, TEXT
 
 from llama_models import smollm2
+from test_smollm2 import MANUAL, TEXT
 
 
 class Server:
@@ -131,9 +131,8 @@ def test_flags_that_leave_the_cache_to_llama_cpp_are_named(plugin, flags, advice
         assert "in use" not in server.log.read_text()
 
 
-def test_a_plugin_for_another_version_is_refused_at_start_up():
-    with (
-        pytest.raises(AssertionError, match="built for another version of llama.cpp"),
-        serving(os.environ["NEWEST_PLUGIN"]),
-    ):
+@pytest.mark.parametrize("bits", ["9", "q4_0"])
+def test_wrong_bits_are_named_when_the_plugin_loads(plugin, bits, monkeypatch):
+    monkeypatch.setenv("SPANSTEP_KV_BITS", bits)
+    with pytest.raises(AssertionError, match=f'SPANSTEP_KV_BITS is "{bits}"'), serving(plugin):
         pass

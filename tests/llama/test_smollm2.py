@@ -1,6 +1,7 @@
 """Quality and memory on a trained model, with the default bits."""
 
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import closing
@@ -9,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from llama_bench import resident_mib
-from llama_host import Context, divergence
+import spanstep_llama
+from llama_host import Context, divergence, resident_mib
 from llama_models import smollm2
 
 TEXT = Path("/usr/share/common-licenses/GPL-3").read_text()
@@ -53,7 +54,7 @@ def test_prompts_and_twenty_restores_with_a_moving_prefix(pair):
         ours.decode(tokens[kept:2048], all_logits=False)
     after = probe()
     print(f"KL {whole:.2e}; on the next tokens {before:.2e}, and after restores {after:.2e}")
-    assert after <= 2 * before
+    assert after <= 1.1 * before
 
 
 def test_five_context_shifts(pair):
@@ -84,13 +85,28 @@ def test_memory_does_not_grow_over_200_requests():
     assert max(sizes[100:]) <= max(sizes[:100]) + 1
 
 
+def manuals_program():
+    (program,) = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+    return program
+
+
 def test_the_manuals_python_lines(plugin, tmp_path):
     (tmp_path / "model.gguf").symlink_to(smollm2())
-    (tmp_path / "build").mkdir()
-    (tmp_path / "build" / "llama").symlink_to(plugin.parent)
-    (program,) = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
-    result = subprocess.run(
-        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True
-    )
+    (tmp_path / plugin.name).symlink_to(plugin)
+    shutil.copy(spanstep_llama.__file__, tmp_path)
+    command = [sys.executable, "-c", manuals_program()]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "spanstep: the KV cache is in use for 30 layers" in result.stderr
     assert result.stdout.strip()
+
+
+def test_a_restored_state_goes_on_with_the_bits_of_one_that_never_left():
+    with closing(Context(smollm2(), True, n_ctx=2048, n_seq_max=2, kv_unified=True)) as context:
+        tokens = context.tokenize(TEXT)
+        context.decode(tokens[:700], all_logits=False)
+        state = context.save()
+        want = context.decode(tokens[700:720])
+        context.clear()
+        context.decode(tokens[1000:1090], 1, all_logits=False)
+        context.restore(state)
+        assert np.array_equal(context.decode(tokens[700:720]), want)

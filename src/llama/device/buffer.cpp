@@ -89,6 +89,8 @@ void clear(ggml_backend_buffer_t buffer, std::uint8_t value) {
 ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t /*type*/, std::size_t size) try {
   auto memory = std::make_unique<Memory>(size);
   memory->family.bits = bits_from_environment();
+  // llama-server keeps at most 8 GiB of saved rows by default.
+  memory->family.kept_contexts = std::min(8.0, 0x1p33 / static_cast<double>(size));
   ggml_backend_buffer_i calls = {};
   calls.get_base = [](ggml_backend_buffer_t buffer) -> void* { return memory_of(buffer).base; };
   calls.memset_tensor = fill_tensor;

@@ -7,6 +7,8 @@
 #include "ggml-backend-impl.h"
 #include "llama/device/backend.h"
 #include "llama/device/buffer.h"
+#include "llama/device/fit.h"
+#include "llama/device/settings.h"
 
 namespace spanstep::llama {
 namespace {
@@ -18,6 +20,12 @@ constexpr auto kType = GGML_BACKEND_DEVICE_TYPE_GPU;
 
 void get_memory(ggml_backend_dev_t /*device*/, std::size_t* free, std::size_t* total) {
   *free = *total = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * getpagesize();
+}
+
+/// Later versions of llama.cpp map no weights at all unless every device says that it may.
+template <class Capabilities>
+void allow_mapped_weights(Capabilities& capabilities) {
+  if constexpr (requires { capabilities.mmap_support; }) capabilities.mmap_support = true;
 }
 
 ggml_backend_device make_device(ggml_backend_reg_t registry) {
@@ -33,6 +41,7 @@ ggml_backend_device make_device(ggml_backend_reg_t registry) {
     properties->name = kName;
     properties->description = kDescription;
     properties->type = kType;
+    allow_mapped_weights(properties->caps);
     get_memory(self, &properties->memory_free, &properties->memory_total);
   };
   calls.init_backend = new_backend;
@@ -61,26 +70,30 @@ ggml_backend_reg make_registry() {
   return registry;
 }
 
-/// ggml refuses a plugin of another interface version, but renumbers its operations without
-/// raising that. They stand in one list, so any change to it that matters moves one of these.
-bool host_agrees() {
-  const auto is = [](ggml_op op, std::string_view name) { return ggml_op_name(op) == name; };
-  return is(GGML_OP_SET_ROWS, "SET_ROWS") && is(GGML_OP_FLASH_ATTN_EXT, "FLASH_ATTN_EXT");
-}
-
 }  // namespace
 }  // namespace spanstep::llama
 
+/// Null, or why the plugin declines to load. Python's `load` asks this too.
+extern "C" [[gnu::visibility("default")]] const char* spanstep_refusal() {
+  static std::string reason;
+  try {
+    spanstep::llama::bits_from_environment();
+    const char* misfit = spanstep::llama::misfit_of_host();
+    if (misfit == nullptr) return nullptr;
+    reason = std::string("the plugin was built for another version of llama.cpp, and ") + misfit +
+             ". Build it again in spanstep's folder, by `python src/llama/build.py` for "
+             "llama-cpp-python, or with this llama.cpp's version or source folder as the argument";
+  } catch (const std::exception& error) {
+    reason = error.what();
+  }
+  return reason.c_str();
+}
+
 extern "C" [[gnu::visibility("default")]] ggml_backend_reg_t ggml_backend_init() {
-  using namespace spanstep::llama;
-  if (!host_agrees()) {
-    // llama-server then exits before it has written its log.
-    std::fputs(
-        "spanstep: the plugin was built for another version of llama.cpp; build it again, "
-        "with SPANSTEP_LLAMA_SOURCE set to the sources of this one\n",
-        stderr);
+  if (const char* reason = spanstep_refusal()) {
+    std::fprintf(stderr, "spanstep: %s\n", reason);  // llama-server exits before it writes its log.
     return nullptr;
   }
-  static ggml_backend_reg registry = make_registry();
+  static ggml_backend_reg registry = spanstep::llama::make_registry();
   return &registry;
 }

@@ -84,6 +84,8 @@ bool Layer::accept(const ggml_tensor* attention) {
               .open_dtype = DType::f16,
               .draft_tokens = 32 + family_.served_layers++ % 32,
               .soft_cap = parameters_of(attention).soft_cap};
+  const auto all_cells = static_cast<double>(ggml_nrows(tensors_[kKeys]));
+  shelf_.emplace(static_cast<std::int64_t>(family_.kept_contexts * all_cells));
   make_streams();
   return true;
 }
@@ -100,7 +102,7 @@ void Layer::make_streams() {
     }
     rows.release = [bytes] { std::ranges::for_each(bytes, release_pages); };
     rows.release();
-    streams_.emplace_back(options_, std::move(rows), family_.scratch);
+    streams_.emplace_back(options_, std::move(rows), family_.scratch, *shelf_);
   }
 }
 
@@ -116,6 +118,7 @@ void Layer::give_back(const std::string& reason) {
     const Marks all(cells(), CellSet::kInside);
     for (Stream& stream : streams_) stream.unpack(CellSet(all));
     streams_.clear();
+    shelf_.reset();
     --family_.served_layers;
   }
   for (ggml_tensor* tensor : tensors_) {
@@ -241,7 +244,7 @@ void Layer::read(const ggml_tensor* tensor, std::size_t offset, std::span<std::b
   const Side side = side_of(tensor);
   offset += tensor->view_offs;
   // `out` may be unaligned, and may start or end within a row.
-  constexpr std::int64_t kBlockRows = 128;
+  constexpr std::int64_t kBlockRows = 1024;
   std::size_t skipped = offset % tensors_[side]->nb[1];
   std::vector<Float16> block;
   for_each_stream(side, offset, out.size(), [&](Stream& stream, auto first, auto count) {

@@ -13,6 +13,7 @@ namespace spanstep::llama {
 struct Family {
   ggml_backend_buffer_t plain_buffer = nullptr;  ///< The same memory, as the CPU may use it.
   std::array<int, 2> bits = {};
+  double kept_contexts = 0;  ///< How many times its cells a layer's `Shelf` may hold.
   KvCache scratch{{.kv_heads = 1, .head_dim = 1}};
   int served_layers = 0;
   bool has_said_in_use = false;
@@ -78,6 +79,7 @@ class Layer {
   Family& family_;
   std::array<ggml_tensor*, 2> tensors_ = {};
   KvOptions options_;
+  std::optional<Shelf> shelf_;  ///< It outlasts `clear`, which llama.cpp calls before a restore.
   std::deque<Stream> streams_;
   std::array<NewRows, 2> new_rows_;
 };

@@ -38,9 +38,9 @@ def finish(
     return path.with_suffix(".part").replace(path)
 
 
-def smollm2() -> Path:
-    """SmolLM2-135M with f16 weights. The first call downloads and converts it."""
-    path = FOLDER / "smollm2-135m.gguf"
+def smollm2(kind: str = "F16") -> Path:
+    """SmolLM2-135M with weights of that type. The first call downloads and converts it."""
+    path = FOLDER / f"smollm2-135m-{kind.lower()}.gguf"
     if path.exists():
         return path
     patterns = ["*.json", "*.safetensors", "*.txt"]
@@ -78,7 +78,7 @@ def smollm2() -> Path:
         return str(names.get_name(name, try_suffixes=[".weight"])), tensor
 
     tensors = load_file(source / "model.safetensors")
-    return finish(writer, (converted(*item) for item in tensors.items()), "F16", path)
+    return finish(writer, (converted(*item) for item in tensors.items()), kind, path)
 
 
 def attention_settings(

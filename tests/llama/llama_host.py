@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,15 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
+import spanstep_llama
+
 LOG: list[str] = []
 RECORD = llama_cpp.llama_log_callback(lambda _, text, __: LOG.append(text.decode(errors="replace")))
 
 
-def load_plugin(path: Path) -> None:
+def load_plugin(path: Path = spanstep_llama.PLUGIN) -> None:
     llama_cpp.llama_log_set(RECORD, None)
-    (library,) = Path(llama_cpp.__file__).parent.glob("lib/libggml.so.?")
-    ggml = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
-    ggml.ggml_backend_load.restype = ctypes.c_void_p
-    checked(ggml.ggml_backend_load(bytes(path)), f"load {path}")
+    spanstep_llama.load(path)
     llama_cpp.llama_backend_init()
 
 
@@ -110,6 +110,11 @@ class Context:
         room = (ctypes.c_uint8 * len(state)).from_buffer(state)
         size = llama_cpp.llama_state_seq_set_data_ext(self.handle, room, len(room), sequence, flags)
         checked(size, "restore")
+
+
+def resident_mib() -> float:
+    ctypes.CDLL(None).malloc_trim(0)
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
 
 
 def divergence(reference: np.ndarray, logits: np.ndarray) -> float:
