@@ -29,3 +29,4 @@ target_link_libraries(ggml-spanstep PRIVATE spanstep_llama)
 target_link_options(ggml-spanstep PRIVATE
                     "LINKER:$<IF:$<PLATFORM_ID:Darwin>,-undefined$<COMMA>dynamic_lookup,--exclude-libs$<COMMA>ALL>")
 set_target_properties(ggml-spanstep PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+configure_file(llama/with-spanstep ${PROJECT_BINARY_DIR} COPYONLY)

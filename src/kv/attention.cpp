@@ -35,6 +35,9 @@ constexpr std::int64_t kBlockQueries = 256;
 constexpr std::int64_t kSplitPages = 8;
 /// Splitting stops at this many tasks, so it also bounds the number of splits.
 constexpr std::int64_t kEnoughTasks = 64;
+/// The errors of many faint tokens average out. So fewer than this get only their part of the
+/// share.
+constexpr std::int64_t kLeastFaintTokens = 4096;
 
 /// Consecutive rows of one KV head's queries, as `QueryRows` numbers them.
 struct QueryBlock {
@@ -222,14 +225,15 @@ class Attention {
                    gathered, workspace);
       }
     }
-    // Were all the closed tokens that a query sees faint, they would weigh this share of the sum.
+    // Were all the closed tokens that a query sees faint, they would weigh at most this share of
+    // the sum.
     const auto share = static_cast<float>(layer_.faint_share());
     for (std::int64_t n = 0; n < block.rows; ++n) {
       SoftmaxState& start = gathered.softmax[n];
       const TokenRange closed =
           workspace.seen[n].within({layer_.options.sink_tokens, layer_.closed_end});
-      if (!closed.empty())
-        start.faint_weight = share * start.sum / static_cast<float>(closed.count());
+      const std::int64_t tokens = std::max(closed.count(), kLeastFaintTokens);
+      start.faint_weight = share * start.sum / static_cast<float>(tokens);
       for (std::int64_t split = 1; split < splits_; ++split)
         accumulators_of(block, split).softmax[n] = {start.max, 0, start.faint_weight};
     }

@@ -98,8 +98,9 @@ struct Scored {
 
 TEST_CASE("at any length, pages count as faint only while all of them stay within the share") {
   const std::int64_t bits = GENERATE(2, 4, 8);
-  const std::int64_t pages = GENERATE(3, 200);
-  const double share = std::min(0.125, std::ldexp(1, static_cast<int>(-bits)));
+  const std::int64_t pages = GENERATE(3, 300);
+  const double share = std::min(0.125, std::ldexp(1, static_cast<int>(-bits))) *
+                       std::min(1.0, static_cast<double>(16 * pages - 1) / 4096);
   for (const double total : {0.8 * share, 1.3 * share}) {
     Values scores(16 * pages,
                   static_cast<float>(std::log(total / static_cast<double>(16 * pages - 1))));
@@ -120,7 +121,7 @@ TEST_CASE("at any length, pages count as faint only while all of them stay withi
 }
 
 TEST_CASE("a faint page gives the mean of its values") {
-  Values scores(1024, -10);
+  Values scores(1024, -12);
   scores[0] = 0;
   Scored text({.kv_heads = 1, .head_dim = 16, .draft_tokens = 0}, scores);
   Values values = text.tokens.values.values();
@@ -144,12 +145,12 @@ TEST_CASE("a token that stands out is found in any page, however faint the rest 
 TEST_CASE("which pages are faint depends neither on threads nor on a call's other queries") {
   const KvOptions options = {
       .kv_heads = 1, .head_dim = 32, .page_tokens = 16, .threads = 1, .faint_share = 1};
-  KvCache cache = filled(options, 2000);
+  KvCache cache = filled(options, 4200);
   const Values queries = gaussian(300 * 32, 3);
   const Values together = attend(cache, queries, 0.5);
   KvOptions off = options;
   off.faint_share = 0;
-  KvCache whole = filled(off, 2000);
+  KvCache whole = filled(off, 4200);
   CHECK(relative_error(together, attend(whole, queries, 0.5), {}) > 1e-4);
 
   ShuffledExecutor executor;

@@ -37,17 +37,23 @@ class Server:
 
 @contextmanager
 def serving(plugin, *flags):
-    """The manual's line, or with no plugin the same without its variable and its device."""
-    (line,) = re.findall(r"^    (GGML_BACKEND_PATH=.*)$", MANUAL, re.MULTILINE)
-    variable, _, *arguments = shlex.split(line.replace("model.gguf", shlex.quote(str(smollm2()))))
-    environment = os.environ | ({variable.split("=")[0]: str(plugin)} if plugin else {})
-    arguments = arguments if plugin else ["-m", smollm2()]
+    """The manual's line, or with no plugin the same without its script."""
+    (line,) = re.findall(r"^    build/llama/(with-spanstep llama-server .*)$", MANUAL, re.MULTILINE)
+    script, _, *arguments = shlex.split(line.replace("model.gguf", shlex.quote(str(smollm2()))))
+    program = [plugin.with_name(script)] if plugin else []
     with tempfile.TemporaryDirectory() as folder:
         server = Server(Path(folder) / "llama.sock", Path(folder) / "log")
-        command = [os.environ["LLAMA_SERVER"], *arguments, "--host", server.address, *flags]
+        command = [
+            *program,
+            os.environ["LLAMA_SERVER"],
+            *arguments,
+            "--host",
+            server.address,
+            *flags,
+        ]
         with (
             server.log.open("w") as log,
-            subprocess.Popen(command, env=environment, stdout=log, stderr=log) as process,
+            subprocess.Popen(command, stdout=log, stderr=log) as process,
         ):
             try:
                 while True:
@@ -107,13 +113,18 @@ def test_three_clients_get_the_stock_servers_answers(plugin):
     assert np.mean(steps) <= 5e-4
 
 
-def test_it_shifts_its_context_and_checks_drafts(plugin):
+# The shift comes at token 42. At token 65 the stock server's best two are within 4 bits' error.
+@pytest.mark.parametrize(("bits", "count"), [("", 64), ("8", 120)])
+def test_it_shifts_its_context_and_checks_drafts(plugin, bits, count, monkeypatch):
+    monkeypatch.setenv("SPANSTEP_KV_BITS", bits)
     flags = ["-c", "512", "-np", "1", "--context-shift", "--spec-type", "ngram-simple"]
     answers = []
     for loaded in (None, plugin):
         with serving(loaded, *flags) as server:
             prompt = (server.tokens[100:140] * 12)[:470]
-            answers.append(server.post("/completion", prompt=prompt, n_predict=120, temperature=0))
+            answers.append(
+                server.post("/completion", prompt=prompt, n_predict=count, temperature=0)
+            )
     stock, ours = answers
     assert ours["truncated"]
     assert ours["timings"]["draft_n"] > 0

@@ -1,5 +1,6 @@
 """Quality and memory on a trained model, with the default bits."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -16,6 +17,9 @@ from llama_models import smollm2
 
 TEXT = Path("/usr/share/common-licenses/GPL-3").read_text()
 MANUAL = (Path(__file__).resolve().parents[2] / "docs" / "llama-cpp.md").read_text()
+on_a_tuned_host = pytest.mark.skipif(
+    "LLAMA_CPP_LIB_PATH" in os.environ, reason="it takes minutes here; llama-versions runs it"
+)
 
 
 @pytest.fixture
@@ -33,6 +37,7 @@ def divergence_on(pair, tokens):
     return divergence(stock, ours)
 
 
+@on_a_tuned_host
 def test_prompts_and_twenty_restores_with_a_moving_prefix(pair):
     ours, _ = pair
     tokens = ours.tokenize(TEXT)
@@ -57,6 +62,7 @@ def test_prompts_and_twenty_restores_with_a_moving_prefix(pair):
     assert after <= 1.1 * before
 
 
+@on_a_tuned_host
 def test_five_context_shifts(pair):
     tokens = pair[0].tokenize(TEXT)
     divergence_on(pair, tokens[:1024])
@@ -68,6 +74,7 @@ def test_five_context_shifts(pair):
     assert last <= 1e-3
 
 
+@on_a_tuned_host
 def test_memory_does_not_grow_over_200_requests():
     random = np.random.default_rng(0)
     with closing(Context(smollm2(), True, n_ctx=1024)) as context:

@@ -12,7 +12,7 @@ for version in "${versions[@]}"; do need_llama "$version"; done
 for version in "${versions[@]}"; do
   echo "== llama-cpp-python $version"
   files=(tests/llama/versions_test.py)
-  [ "$version" != "$newest" ] || files+=(tests/llama/test_{operations,smollm2}.py)
+  [[ $version != @("$llama_version"|"$newest") ]] || files+=(tests/llama/test_{operations,smollm2}.py)
   SPANSTEP_PLUGIN=$(echo "$root/build/python/llama-$version"/lib/python*/site-packages/libggml-spanstep.so) \
     "build/python/llama-$version/bin/python" -B -m pytest --quiet -p no:cacheprovider "${files[@]}"
 done

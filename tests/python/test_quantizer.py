@@ -30,7 +30,8 @@ def test_a_cache_attends_forks_and_loads(tmp_path):
     k, v = cache.read(0, cache.tokens)
     odds = np.exp(np.einsum("hd,htd->ht", queries, k) / 8)
     expected = np.einsum("ht,htd->hd", odds, v) / odds.sum(1, keepdims=True)
-    assert np.allclose(cache.attend(queries, 1 / 8), expected, atol=1e-3)
+    # Its products round the queries and the weights to bytes.
+    assert np.linalg.norm(cache.attend(queries, 1 / 8) - expected) < 0.02 * np.linalg.norm(expected)
     assert np.allclose(cache.attend_part(queries, 1 / 8, 0, 300)[1], np.log(odds.sum(1)), atol=1e-3)
     assert 0 < cache.bytes < cache.allocated_bytes
 

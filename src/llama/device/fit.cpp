@@ -30,16 +30,20 @@ class Probe {
   }
 
  private:
+  using Words = std::array<void* (*)(), 64>;
+
+  template <std::size_t kIndex>
+  static void* note() {
+    last_offset = kIndex * sizeof(void*);
+    return nullptr;
+  }
   template <std::size_t... kIndex>
-  static auto words_for(std::index_sequence<kIndex...> /*indices*/) {
-    return std::array{+[]() -> void* {
-      last_offset = kIndex * sizeof(void*);
-      return nullptr;
-    }...};
+  static Words words_for(std::index_sequence<kIndex...> /*indices*/) {
+    return {note<kIndex>...};
   }
 
   static inline thread_local std::size_t last_offset = -1;
-  std::array<void* (*)(), 64> words_ = words_for(std::make_index_sequence<64>());
+  Words words_ = words_for(std::make_index_sequence<64>());
 };
 
 /// Of each table, the last function that the plugin fills in, and the field after the functions.
