@@ -36,8 +36,8 @@ Parameter& Catalog::insert(std::unique_ptr<Parameter> param) {
   Parameter& own = *param;
   own.id = ParamId(next_id);
   own.slot = params.size();
-  if (own.slot == is_changed_.size()) is_changed_.push_back(false);
-  make_room(changed_, is_changed_.size());
+  if (own.slot == changes_.size()) changes_.push_back(Change::none);
+  make_room(changed_, changes_.size());
   params.push_back(std::move(param));
   try {
     by_id_.emplace(own.id, &own);
@@ -64,7 +64,7 @@ void Catalog::erase(Parameter& param) noexcept {
 }
 
 void Catalog::bind(Parameter& param, Places::Use use, const Array& array) {
-  if (param.places.bind(use, array, param.state.tensors())) note_change(param.slot);
+  note_change(param.slot, param.places.bind(use, array, param.state.tensors()));
 }
 
 void Catalog::bind(Parameter& param, Places::Use use, const ConstView& view, bool is_writable) {
@@ -73,15 +73,16 @@ void Catalog::bind(Parameter& param, Places::Use use, const ConstView& view, boo
   bind(param, use, param.as_array(view, is_writable, role));
 }
 
-void Catalog::note_change(std::size_t slot) noexcept {
-  if (!is_changed_[slot]) changed_.push_back(slot);
-  is_changed_[slot] = true;
+void Catalog::note_change(std::size_t slot, Change change) noexcept {
+  if (changes_[slot] == Change::none && change != Change::none) changed_.push_back(slot);
+  changes_[slot] = std::max(changes_[slot], change);
 }
 
-void Catalog::take_changes(const std::function<void(Parameter&)>& learn) {
+void Catalog::take_changes(const std::function<void(Parameter&, Change)>& learn) {
   for (; !changed_.empty(); changed_.pop_back()) {
-    if (changed_.back() < params.size()) learn(*params[changed_.back()]);
-    is_changed_[changed_.back()] = false;
+    const std::size_t slot = changed_.back();
+    if (slot < params.size()) learn(*params[slot], changes_[slot]);
+    changes_[slot] = Change::none;
   }
 }
 

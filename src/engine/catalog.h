@@ -59,9 +59,9 @@ class Catalog {
 
   /// The one signal to the caches: the parameter in this slot is new, or has other places, state or
   /// options.
-  void note_change(std::size_t slot) noexcept;
-  /// Calls `learn(param)` for each that has changed since the last call.
-  void take_changes(const std::function<void(Parameter&)>& learn);
+  void note_change(std::size_t slot, Change change = Change::any) noexcept;
+  /// Calls `learn(param, change)` for each that has changed since the last call.
+  void take_changes(const std::function<void(Parameter&, Change)>& learn);
 
   /// Throws unless the parameter could take the rule. Returns whether that would add or drop
   /// tensors of its state.
@@ -82,7 +82,7 @@ class Catalog {
   std::unordered_map<ParamId, Parameter*> by_id_;
   std::unordered_map<std::string_view, Parameter*> by_name_;
   std::vector<std::size_t> changed_;  ///< Has room for every slot.
-  std::vector<bool> is_changed_;      ///< By slot.
+  std::vector<Change> changes_;       ///< By slot.
 };
 
 /// `StateLayout::for_each` for one parameter.

@@ -14,20 +14,25 @@ Places::Places(std::string_view name, const Array& weights, const Axes& axes)
   is_plain_ = view.data != nullptr && !operands_[0].is_copy();
 }
 
-bool Places::bind(Use use, const Array& array, const State& state) {
+Change Places::bind(Use use, const Array& array, const State& state) {
   const Subject subject = {kRoles.at(std::size_t(use)), name_};
   Operand& own = operands_.at(std::size_t(use));
-  Operand next = own;
+  Operand next;
   if (array.data != nullptr || (array.rank > 0 && use != Use::weights)) {
     const auto access = use == Use::gradient ? Operand::Access::read : Operand::Access::write;
     next = own.moved_to(array, folding_, access, subject);
   } else {
     View none = use == Use::weights ? weights() : View();
     none.data = nullptr;
+    next = own;
     next.set(none);
   }
   const bool moves = !next.is_same(own) || next.view().data != own.view().data ||
                      (use == Use::gradient && is_sparse_);
+  View shifted = own.view();
+  shifted.data = next.view().data;
+  const bool is_shifted = use == Use::gradient && is_plain_ && own.view().data != nullptr &&
+                          !next.is_copy() && same_view(shifted, next.view());
   if (moves && use != Use::weights) {
     Binding wanted = binding();
     if (use == Use::gradient) wanted = {wanted.weights, next.view(), wanted.output};
@@ -40,14 +45,14 @@ bool Places::bind(Use use, const Array& array, const State& state) {
            name_of(weights().dtype));
   }
 
-  own = next;
+  own = std::move(next);
   if (use == Use::gradient) {
     is_sparse_ = is_gradient_lent = false;
     is_gradient_writable_ = array.writable;
   }
   is_plain_ = !is_sparse_ && weights().data != nullptr && operand(Use::output).view().rank == 0 &&
               std::ranges::none_of(operands_, &Operand::is_copy);
-  return moves;
+  return !moves ? Change::none : is_shifted ? Change::gradient_address : Change::any;
 }
 
 void Places::bind_rows(std::span<const std::int64_t> rows, const Gradient& values, const Rule& rule,

@@ -14,6 +14,9 @@
 
 namespace spanstep::internal {
 
+/// What the caches have to learn of a parameter, from the least on.
+enum class Change : std::uint8_t { none, gradient_address, any };
+
 class Places {
  public:
   enum class Use { weights, gradient, output };
@@ -23,8 +26,8 @@ class Places {
   Places(std::string_view name, const Array& weights, const Axes& axes);
 
   /// The next two throw, with nothing changed, for memory that does not suit the weights or lies on
-  /// `state`. An array without data unbinds. Returns whether anything has moved.
-  bool bind(Use use, const Array& array, const State& state);
+  /// `state`. An array without data unbinds.
+  Change bind(Use use, const Array& array, const State& state);
   void bind_rows(std::span<const std::int64_t> rows, const Gradient& values, const Rule& rule,
                  const State& state);
 

@@ -34,7 +34,7 @@ class Folding {
   /// Empty for strides that cannot be joined. Throws for another shape.
   [[nodiscard]] std::optional<View> fold(const Array& array, const Subject& subject) const;
   /// The array of this shape that a flat one holds in row-major order. Any other stays as it is.
-  [[nodiscard]] Array unflattened(const Array& array) const;
+  [[nodiscard]] Array unflattened(const Array& flat) const;
   /// The array that folds into a dense row-major view.
   [[nodiscard]] Array dense(void* data, DType dtype) const;
 

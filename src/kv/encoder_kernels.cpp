@@ -14,6 +14,8 @@ struct ScaleGrid {
 };
 
 constexpr ScaleGrid kPlainScaleGrid = {2, 0.84F, 1.052F};
+/// At 8 bits the error is next to nothing and the search is slowest, so there are fewer.
+constexpr ScaleGrid kFineScaleGrid = {1, 0.86F, 1.1F};
 /// Error feedback widens the numbers that are rounded, so these scales are larger.
 constexpr ScaleGrid kFeedbackScaleGrid = {2, 0.9F, 1.045F};
 /// In wide heads a trial takes longer and the trials' costs differ less, so there are fewer.
@@ -165,7 +167,7 @@ V search_scales(const Levels& levels, int bits, ConstFloatMatrix tokens, ConstFl
     const V x = load(lower_x[c]);
     square = hn::MulAdd(hn::Mul(x, x), splat(hessian.exists() ? hessian.diagonal[c] : 1), square);
   }
-  const ScaleGrid grid = !hessian.exists()   ? kPlainScaleGrid
+  const ScaleGrid grid = !hessian.exists()   ? (bits == 8 ? kFineScaleGrid : kPlainScaleGrid)
                          : tokens.rows <= 64 ? kFeedbackScaleGrid
                                              : kWideFeedbackScaleGrid;
   float nominal = grid.first;
@@ -280,6 +282,8 @@ void factor_hessian(Hessian hessian, float floor) {
 
 void round_tokens(FloatMatrix x, const KvLevels& levels, Hessian hessian,
                   const RoundingScratch& scratch, StridedRows<std::uint8_t> codes, float* scales) {
+  SPANSTEP_ASSERT(x.stride == x.columns && x.columns % kPad == 0 && codes.stride >= x.columns);
+  SPANSTEP_ASSERT(!hessian.exists() || (hessian.lower.rows == x.rows && is_padded(hessian.lower)));
   for (std::int64_t t = 0; t < x.columns; t += kLanes) {
     const V rms = load(scales + t);
     const V inverse = hn::IfThenElseZero(hn::Gt(rms, splat(1e-37F)), hn::Div(splat(1), rms));

@@ -27,8 +27,11 @@ void MemoryMap::resize() {
     records_.push_back({.output = outputs_.add({}, records_.size())});
 }
 
-void MemoryMap::update(const Parameter& param) {
+void MemoryMap::update(const Parameter& param, Change change) {
   Record& record = records_[param.slot];
+  record.is_rebound = true;
+  all_checked_ = outputs_checked_ = false;
+  if (change == Change::gradient_address) return;
   const Binding memory = param.places.memory();
   const std::span<const StateTensor> state = param.state.tensors().tensors();
   record.written.reserve(1 + state.size());
@@ -36,15 +39,14 @@ void MemoryMap::update(const Parameter& param) {
     record.written.push_back(written_.add({}, param.slot));
 
   bool has_moved = !same_view(std::exchange(record.weights, memory.weights), memory.weights);
-  if (std::exchange(record.id, param.id) == param.id) weights_moved_ |= has_moved;
+  const bool is_new = std::exchange(record.id, param.id) != param.id;
+  if (!is_new) weights_moved_ |= has_moved;
   for (std::size_t i = 0; i < record.written.size(); ++i) {
     const View view = i == 0 ? memory.weights : i <= state.size() ? state[i - 1].view : View();
     has_moved |= written_.move(record.written[i], range_of(view));
   }
   outputs_.move(record.output, range_of(memory.output));
-  if (has_moved) ++revision_;
-  record.checked_at = 0;
-  all_checked_ = outputs_checked_ = false;
+  if (has_moved || is_new) ++revision_;
 }
 
 void MemoryMap::set_scratch(std::span<std::byte> scratch) {
@@ -71,20 +73,29 @@ void MemoryMap::check_free(const ConstView& view, std::string_view role, const P
   });
 }
 
-void MemoryMap::check_views(const Parameter& param, bool against_weights) const {
+void MemoryMap::check_gradient_and_output(const Parameter& param, bool against_weights) const {
   const Binding memory = param.places.memory();
   check_places(memory, param.state.tensors(), param.name);
-  check_free(memory.weights, "weights", param, against_weights);
   check_free(memory.gradient, "gradient", param, against_weights);
   check_free(memory.output, "output", param, against_weights);
+}
+
+void MemoryMap::check_views(const Parameter& param, bool against_weights) const {
+  check_free(param.places.memory().weights, "weights", param, against_weights);
+  check_gradient_and_output(param, against_weights);
   for (const auto& [label, view] : param.state.tensors().tensors())
     check_free(view, label, param, against_weights);
 }
 
 void MemoryMap::check(const Parameter& param) {
-  if (records_[param.slot].checked_at == revision_) return;
-  check_views(param, true);
-  records_[param.slot].checked_at = revision_;
+  Record& record = records_[param.slot];
+  if (record.checked_at != revision_) {
+    check_views(param, true);
+  } else if (record.is_rebound) {
+    check_gradient_and_output(param, true);
+  }
+  record.checked_at = revision_;
+  record.is_rebound = false;
 }
 
 void MemoryMap::check_all() {

@@ -18,7 +18,7 @@ class MemoryMap {
   /// Forgets the slots that removals have emptied, and makes room for new ones.
   void resize();
   /// Takes in where a parameter lies now.
-  void update(const Parameter& param);
+  void update(const Parameter& param, Change change);
   void set_scratch(std::span<std::byte> scratch);
 
   /// These three throw if one of a parameter's views lies on weights, state or scratch. A new
@@ -39,8 +39,10 @@ class MemoryMap {
     RangeIndex::Handle output = {};
     std::vector<RangeIndex::Handle> written = {};  ///< The weights, then each tensor of the state.
     std::uint64_t checked_at = 0;
+    bool is_rebound = false;  ///< Since then, it has got another gradient or output.
   };
 
+  void check_gradient_and_output(const Parameter& param, bool against_weights) const;
   void check_views(const Parameter& param, bool against_weights) const;
 
   const Catalog& catalog_;

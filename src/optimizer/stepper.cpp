@@ -15,14 +15,19 @@ void Stepper::catch_up() {
   bound_.resize(catalog_.params.size());
   sums_.resize(bound_.size());
   memory.resize();
-  catalog_.take_changes([this](Parameter& param) {
-    memory.update(param);
+  catalog_.take_changes([this](Parameter& param, Change change) {
+    memory.update(param, change);
+    BoundParam& known = bound_[param.slot];
+    if (change == Change::gradient_address) {  // As in every step of many hosts.
+      known.sweep.grid.data = known.gradient.data =
+          static_cast<std::byte*>(param.places.operand(Use::gradient).view().data);
+      return;
+    }
     const Group& group = catalog_.group_of(param);
     BoundParam fresh(group.rule, group.precision, param.places.binding(), param.state.tensors());
     fresh.id = param.id;
     fresh.slot = param.slot;
     fresh.identity = hash_name(param.name);
-    BoundParam& known = bound_[param.slot];
     if (known.id != fresh.id || known.scratch != fresh.scratch) needs_.reset();
     known = fresh;
   });

@@ -5,7 +5,9 @@
 
 #include <nanobind/stl/map.h>
 
+#include <bit>
 #include <cmath>
+#include <deque>
 
 #include "core.h"
 #include "engine/options.h"
@@ -23,6 +25,12 @@ Array array_from(nb::handle buffer) {
 
 ParamId id_of(nb::handle param) { return ParamId(nb::cast<std::int64_t>(param.attr("id"))); }
 
+void unbind(Optimizer& optimizer, ParamId id) {
+  optimizer.set_grad_array(id, {});
+  optimizer.set_output_array(id, {});
+  optimizer.set_weights_array(id, {});
+}
+
 /// Arrays that an optimizer has for the length of one call, so that it is left with no pointer to
 /// them however the call ends. Their parameters have nothing bound before or after.
 class Loan {
@@ -30,8 +38,7 @@ class Loan {
   /// Each of `entries` is (id, weights, gradient, output, rows, count), and may end early. An array
   /// is a `Buffer`, a DLPack capsule or None. With `rows`, the gradient is sparse. `count` is the
   /// address of a float in which the host keeps the step count.
-  Loan(Optimizer& optimizer, const nb::list& entries) : optimizer_(optimizer) {
-    entries_.reserve(entries.size());
+  Loan(Optimizer& optimizer, const nb::iterable& entries) : optimizer_(optimizer) {
     for (const nb::handle given : entries) {
       const auto parts = nb::cast<nb::tuple>(given);
       Entry& entry = entries_.emplace_back(Entry{ParamId(nb::cast<std::int64_t>(parts[0]))});
@@ -41,15 +48,14 @@ class Loan {
         entry.buffers.at(i - 1) =
             PyCapsule_CheckExact(object.ptr()) ? Buffer(object, false) : nb::cast<Buffer>(object);
       }
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      if (parts.size() > 5)
-        entry.count = reinterpret_cast<float*>(nb::cast<std::uintptr_t>(parts[5]));
+      if (parts.size() > 5) entry.count = std::bit_cast<float*>(nb::cast<std::uintptr_t>(parts[5]));
     }
   }
 
-  /// Runs `work` with the arrays bound, and without the GIL.
-  void run(const std::function<void()>& work) const {
-    const auto end = [](const Loan* loan) { loan->unbind(); };
+  /// Runs `work` with the arrays bound, and without the GIL. If the loan `lasts`, they stay bound,
+  /// and the caller must renew or `unbind` them before any other call uses their parameters.
+  void run(const std::function<void()>& work, bool lasts = false) const {
+    const auto end = [lasts](const Loan* loan) { loan->finish(lasts); };
     without_gil([&] {
       const std::unique_ptr<const Loan, decltype(end)> bound(this, end);
       bind();
@@ -82,22 +88,20 @@ class Loan {
     is_counted_ = true;
   }
 
-  void unbind() const {
+  void finish(bool lasts) const {
     for (const auto& [id, buffers, count] : entries_) {
-      if (buffers[1]) optimizer_.set_grad_array(id, {});
-      if (buffers[2]) optimizer_.set_output_array(id, {});
-      optimizer_.set_weights_array(id, {});
+      if (!lasts) unbind(optimizer_, id);
       if (count != nullptr && is_counted_) *count = count_of(id);
     }
   }
 
   Optimizer& optimizer_;
-  std::vector<Entry> entries_;
+  std::deque<Entry> entries_;
   mutable bool is_counted_ = false;
 };
 
 /// `state` has the addresses of the host's own tensors, in the order and the layout of `layout`.
-void add(Optimizer& self, nb::dict params, nb::handle param, const Buffer& like,
+void add(Optimizer& self, const nb::dict& params, nb::handle param, const Buffer& like,
          const std::vector<int>& fan_out, const std::vector<int>& stack,
          const std::optional<std::vector<std::uintptr_t>>& state) {
   const auto name = nb::cast<std::string>(param.attr("name"));
@@ -112,8 +116,7 @@ void add(Optimizer& self, nb::dict params, nb::handle param, const Buffer& like,
     tensors = {self.rule(given.group), seen_as(given.weights, given.axes, name),
                self.precision(given.group)};
     for (std::size_t i = 0; i < tensors.tensors().size(); ++i)
-      tensors.tensors()[i].view.data =
-          reinterpret_cast<void*>(state->at(i));  // NOLINT(performance-no-int-to-ptr)
+      tensors.tensors()[i].view.data = std::bit_cast<void*>(state->at(i));
     given.state = &tensors;
   }
   const ParamId id = self.add_all({&given, 1})[0];
@@ -136,20 +139,20 @@ void bind(Optimizer& self, nb::handle param, const std::string& role, nb::handle
 }
 
 /// Steps all, or `only` that id, and then appends the report's fields to `last`.
-void step(Optimizer& self, const nb::list& lent, std::optional<std::int64_t> only, double lr_scale,
-          double grad_scale, bool collect_stats, nb::list last) {
+void step(Optimizer& self, const nb::iterable& lent, std::optional<std::int64_t> only,
+          double lr_scale, double grad_scale, bool collect_stats, bool loan_lasts, nb::list last) {
   const StepOptions options = {lr_scale, grad_scale, collect_stats};
   StepReport report;
-  Loan(self, lent).run([&] {
-    report = only ? self.step_param(ParamId(*only), options) : self.step(options);
-  });
+  Loan(self, lent)
+      .run([&] { report = only ? self.step_param(ParamId(*only), options) : self.step(options); },
+           loan_lasts);
   const auto culprit =
       report.bad_param ? std::optional<std::string>(report.bad_param_name) : std::nullopt;
   last.append(nb::make_tuple(report.applied, report.grad_norm, culprit, report.stepped));
 }
 
 /// To a path, or with None to the bytes that it returns.
-nb::object save(Optimizer& self, const nb::list& lent, const std::optional<nb::bytes>& path,
+nb::object save(Optimizer& self, const nb::iterable& lent, const std::optional<nb::bytes>& path,
                 bool weights, const Metadata& metadata) {
   const SaveOptions options = {weights, metadata};
   const Loan loan(self, lent);
@@ -166,7 +169,8 @@ nb::object save(Optimizer& self, const nb::list& lent, const std::optional<nb::b
 }
 
 /// From a path, or from a `Buffer`. Returns the report's JSON.
-std::string load(Optimizer& self, const nb::list& lent, nb::handle source, const nb::bytes& json) {
+std::string load(Optimizer& self, const nb::iterable& lent, nb::handle source,
+                 const nb::bytes& json) {
   LoadOptions options;
   JsonOptions("load", json.c_str()).read("load", fields_of(options));
   LoadReport report;
@@ -216,7 +220,7 @@ void define_optimizer(nb::module_& module) {
            })
       .def("add", add, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("remove",
-           [](Optimizer& self, nb::dict params, nb::handle param) {
+           [](Optimizer& self, const nb::dict& params, nb::handle param) {
              self.remove(id_of(param));
              nb::del(params[param.attr("name")]);
            })
@@ -225,7 +229,12 @@ void define_optimizer(nb::module_& module) {
              without_gil([&, id = id_of(param)] { self.reset(id); });
            })
       .def("bind", bind)
-      .def("step", step, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("unbind",
+           [](Optimizer& self, const std::vector<std::int64_t>& ids) {
+             for (const std::int64_t id : ids) unbind(self, ParamId(id));
+           })
+      .def("step", step, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg())
       .def("stats",
            [](const Optimizer& self, nb::handle param) {
              const std::optional<ParamStats> stats = self.stats(id_of(param));
@@ -234,7 +243,7 @@ void define_optimizer(nb::module_& module) {
              return nb::make_tuple(stats->grad_norm, stats->update_rms, stats->update_ratio);
            })
       .def("average",
-           [](Optimizer& self, const nb::list& lent, nb::handle param, const Buffer& out) {
+           [](Optimizer& self, const nb::iterable& lent, nb::handle param, const Buffer& out) {
              Loan(self, lent).run([&, id = id_of(param)] { self.average_array(id, out.array()); });
            })
       .def("zero_grad", [](Optimizer& self) { without_gil([&] { self.zero_grad(); }); })

@@ -66,7 +66,7 @@ TEST_CASE("beside gradients a thousand times as large, a weight takes its own st
     for (int step = 0; step < 200; ++step) {
       Values gradient = gaussian(1024, step);
       for (std::size_t i = 0; i < 1024; ++i)
-        gradient[i] = (gradient[i] + 1) * (i % 32 == 0 ? 1000 : 1);
+        gradient[i] = (gradient[i] + 1) * (i % 32 == 0 ? 1000.0F : 1.0F);
       rig.step(gradient);
     }
     ends.at(is_narrow ? 1 : 0) = rig.weights.values();

@@ -51,7 +51,7 @@ TEST_CASE("products of bytes do not saturate where every term has the same sign"
     const Values two = gaussian(128, 2);
     Values numbers(128 * 64);
     for (std::size_t i = 0; i < numbers.size(); ++i)
-      numbers[i] = two[i % 64] * (i < 64 * 64 ? 1 : -1);
+      numbers[i] = two[i % 64] * (i < 64 * 64 ? 1.0F : -1.0F);
     KvCache cache(options);
     Tokens(options, 128, numbers, numbers).append_to(cache, 0, 128);
     const Tokens decoded(cache);

@@ -5,8 +5,8 @@ from contextlib import closing
 import llama_cpp
 import numpy as np
 import pytest
-import tiny_models as tiny
 
+import tiny_models as tiny
 from llama_host import Context
 
 SERVED = [tiny.llama, tiny.gemma2, tiny.gpt_oss, tiny.gemma4]

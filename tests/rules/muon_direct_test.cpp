@@ -93,8 +93,10 @@ TEST_CASE(
   for (const std::int64_t side : {48, 130}) {
     const Shape shape = {2 * side, 2 * side};
     Values values(count_of(shape));
-    for (std::int64_t i = 0; i < std::ssize(values); ++i)
-      values[i] = static_cast<float>(1 + 2 * (i / (2 * side) / side) + i % (2 * side) / side);
+    for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+      const std::int64_t entry = 1 + 2 * (i / (2 * side) / side) + i % (2 * side) / side;
+      values[i] = static_cast<float>(entry);
+    }
     check_update(kIntegers, shape, values, 0.044);
     check_update(kFloats, shape, values, 0.019);
   }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -338,20 +338,27 @@ class Optimizer(Parameters):
 
     def _step(
         self,
-        lent: list[Any],
+        lent: Iterable[Any],
         changes: dict[str, Floats] | None,
         *,
         lr_scale: float = 1,
         grad_scale: float = 1,
         collect_stats: bool = False,
         only: int | None = None,
+        loan_lasts: bool = False,
     ) -> StepReport:
         if self._movable:
             self._follow("weights", "grad")
             self._will_change("weights", stepping=True)
         self._last = [changes]
         self._core.step(
-            lent, only, float(lr_scale), float(grad_scale), bool(collect_stats), self._last
+            lent,
+            only,
+            float(lr_scale),
+            float(grad_scale),
+            bool(collect_stats),
+            loan_lasts,
+            self._last,
         )
         return self.last_report
 

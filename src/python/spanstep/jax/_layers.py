@@ -86,7 +86,8 @@ class Layers:
         """Raises if they are needed and not known. A matrix that `is_named` for the rule, with no
         word of its kind, is [in, out]."""
         shape = self.leaves[name].shape
-        if (axes := self._known_axes(name)) is not None:
+        axes: Axes | None = self._known_axes(name)
+        if axes is not None:
             return axes
         is_plain = len(shape) == 2 and (
             shape[0] == shape[1] or (is_named and _parts(name)[-1] != "weight")
@@ -217,7 +218,8 @@ class Layers:
 
     @functools.cached_property
     def _depths(self) -> dict[tuple[str, ...], int]:
-        shown, below = defaultdict(list), defaultdict(list)
+        shown: defaultdict[tuple[str, ...], list[Any]] = defaultdict(list)
+        below: defaultdict[tuple[str, ...], list[Any]] = defaultdict(list)
         for name, like in self.leaves.items():
             parts, rank = tuple(_parts(name)), len(like.shape)
             splits = self._splits(name, by_itself=True) if self._is_layer(name) and rank > 1 else []

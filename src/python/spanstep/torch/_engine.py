@@ -3,6 +3,8 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +42,24 @@ def _key_of(
         return []
 
 
+def _loan_key(opt: Any, moving: list[Any]) -> list[Any] | None:
+    """All that a loan depends on. It is flat, as lasting tuples would start garbage collection."""
+    tensors = [*moving, *chain.from_iterable(map(dict.values, opt.state.values()))]
+    try:
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+    except (TypeError, RuntimeError):  # Someone has put into the state what is no dense tensor.
+        return None
+    lists = [group["params"] for group in opt.param_groups]
+    return [
+        *addresses,
+        *map(len, lists),
+        *map(id, chain(*lists, opt.state, moving)),
+        *map(attrgetter("dtype"), moving),
+        *map(torch.Tensor.numel, moving),
+        *chain.from_iterable(map(torch.Tensor.stride, moving)),
+    ]
+
+
 class Engine:
     def __init__(self, options: dict[str, Any]) -> None:
         self.options, self.core = options, _optimizer.Optimizer(**options)
@@ -47,6 +67,9 @@ class Engine:
         self._sent: list[dict[str, Any]] = []  # The options that each group has in the library.
         self._retired = WeakIdKeyDictionary()  # The state of those that are in no group now.
         self._threads = 0
+        # The ids that the last step left bound, and the addresses of their step counts.
+        self._on_loan: tuple[list[int], list[int]] = [], []
+        self._loan_key: list[Any] | None = None
 
     def follow(self, groups: list[Group], states: States, *, to_step: bool = False) -> bool:
         """Passes on the groups' options. Returns whether any had changed."""
@@ -89,22 +112,25 @@ class Engine:
 
     def prune(self, opt: Any) -> None:
         """Lets go of parameters that have left the groups. Their state lives while they do."""
-        live = {id(param) for group in opt.param_groups for param in group["params"]}
+        live = set(map(id, chain.from_iterable(group["params"] for group in opt.param_groups)))
         self._release(self._slots.keys() - live)
-        for param in [key for key in opt.state if id(key) not in live and torch.is_tensor(key)]:
-            self._retired[param] = opt.state.pop(param)
+        if not live.issuperset(map(id, opt.state)):
+            for param in [key for key in opt.state if id(key) not in live and torch.is_tensor(key)]:
+                self._retired[param] = opt.state.pop(param)
         for param in [key for key in self._retired if id(key) in live]:
             opt.state.setdefault(param, self._retired.pop(param))
 
     def _release(self, keys: Iterable[int]) -> None:
         for key in list(keys):
             if (slot := self._slots.get(key)) is not None:
+                self._end_loan()
                 if self.core._params.get(slot.param.name) is slot.param:
                     self.core.remove(slot.param.name)
                 del self._slots[key]
 
     def slots(self, groups: list[Group], states: States, places: list[Place]) -> list[Slot]:
         """Registers those whose state is new or has been replaced, or whose type has changed."""
+        self._end_loan()
         params = [groups[number]["params"][place] for number, place in places]
         stale = {
             id(param): (number, place)
@@ -149,41 +175,49 @@ class Engine:
         self.core._register(own, like, [tensor.data_ptr() for tensor in tensors.values()])
         slot.key.extend(_key_of(number, param, state, tensors))
 
-    def step(self, opt: Any, only: Place | None = None) -> _optimizer.StepReport:
-        """Of one parameter, or of all that have a gradient."""
-        self.core._last = [None]
-        groups = opt.param_groups
+    def _begin_loan(self, opt: Any, only: Place | None) -> None:
         if only is None:
             self.prune(opt)
-            places = [
-                (number, place)
-                for number, group in enumerate(groups)
-                for place, param in enumerate(group["params"])
-                if param.grad is not None
-            ]
-        else:
-            places = [only]
+        places = (
+            (number, place)
+            for number, group in enumerate(opt.param_groups)
+            for place, param in enumerate(group["params"])
+            if param.grad is not None
+        )
+        slots = self.slots(opt.param_groups, opt.state, [only] if only else list(places))
+        self._on_loan = [own.param.id for own in slots], [own.key[-1] for own in slots]
+
+    def _end_loan(self) -> None:
+        self._loan_key = None
+        self.core._core.unbind(self._on_loan[0])
+        self._on_loan = [], []
+
+    def step(self, opt: Any, only: Place | None = None) -> _optimizer.StepReport:
+        """Of one parameter, or of all that have a gradient. Small ones step in a microsecond, so
+        while the same ones lie in the same places, their weights stay bound."""
+        self.core._last = [None]
+        groups, key = opt.param_groups, None
         self.follow(groups, opt.state, to_step=True)
-        lent, moving = [], []
-        for (number, place), slot in zip(
-            places, self.slots(groups, opt.state, places), strict=True
-        ):
-            param = groups[number]["params"][place]
-            gradient, rows = param.grad, None
-            if gradient.layout is not torch.strided:
-                gradient, rows = _sparse_parts(gradient)
-            elif gradient.is_neg():
-                gradient = gradient.resolve_neg()
-            if rows is None and param.dim() > 2 and gradient.stride() != param.stride():
-                gradient = torch.empty_like(param, dtype=gradient.dtype).copy_(gradient)
-            lent.append(
-                (slot.param.id, to_dlpack(param), to_dlpack(gradient), None, rows, slot.key[-1])
-            )
-            moving.append(param)
+        if only is None:
+            moving = [own for group in groups for own in group["params"] if own.grad is not None]
+            key = _loan_key(opt, moving)
+        else:
+            moving = [groups[only[0]]["params"][only[1]]]
+        weights: Iterable[Any] = repeat(None)
+        if key is None or key != self._loan_key:
+            self._begin_loan(opt, only)
+            weights, key = map(to_dlpack, moving), None if only else _loan_key(opt, moving)
+        lent = (
+            (number, own, *_gradient_parts(param), count)
+            for param, own, number, count in zip(moving, weights, *self._on_loan, strict=False)
+        )
         # So that a backward pass through the old values raises PyTorch's own error.
         torch.autograd.graph.increment_version(moving)
         with self.core._lock:
-            return self.core._step(lent, None, only=None if only is None else lent[0][0])
+            number = self._on_loan[0][0] if only else None
+            report = self.core._step(lent, None, only=number, loan_lasts=True)
+        self._loan_key = key
+        return report
 
     def write_average(self, opt: Any, where: Place, out: torch.Tensor) -> None:
         self.follow(opt.param_groups, opt.state)
@@ -278,11 +312,19 @@ def _conformed(
     return tensor.zero_() if given is None else tensor.copy_(given.to_dense())
 
 
-def _sparse_parts(gradient: torch.Tensor) -> tuple[torch.Tensor, Any]:
-    """Values and rows, for the gradient of an embedding. Any other becomes dense."""
-    if gradient.is_sparse and (gradient.sparse_dim(), gradient.dense_dim()) == (1, 1):
-        return gradient._values(), to_dlpack(gradient._indices()[0].contiguous())
-    return gradient.to_dense(), None
+def _gradient_parts(param: torch.Tensor) -> tuple[Any, None, Any]:
+    """The values, no output, and for the sparse gradient of an embedding its rows."""
+    gradient = param.grad
+    if gradient.layout is not torch.strided:
+        if gradient.is_sparse and (gradient.sparse_dim(), gradient.dense_dim()) == (1, 1):
+            rows = gradient._indices()[0].contiguous()
+            return to_dlpack(gradient._values()), None, to_dlpack(rows)
+        gradient = gradient.to_dense()
+    elif gradient.is_neg():
+        gradient = gradient.resolve_neg()
+    if param.ndim > 2 and gradient.stride() != param.stride():
+        gradient = torch.empty_like(param, dtype=gradient.dtype).copy_(gradient)
+    return to_dlpack(gradient), None, None
 
 
 def _align(param: torch.Tensor, copies: dict[object, torch.Tensor]) -> None:

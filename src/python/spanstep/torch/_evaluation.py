@@ -31,7 +31,8 @@ class Evaluation:
     """
 
     def __init__(self, opt: Any, model: Any) -> None:
-        self._opt, self._model = weakref.proxy(opt), None if model is None else weakref.ref(model)
+        self._opt = weakref.proxy(opt)
+        self._model: Callable[[], Any] = (lambda: None) if model is None else weakref.ref(model)
         self._mode: Literal["train", "eval", "saved"] = "train"
         self._on_save: Any = None
         self._on_forward: Any = None
@@ -43,7 +44,7 @@ class Evaluation:
                     yield (number, place), param, state
 
     def watch(self) -> None:
-        model = self._model and self._model()
+        model = self._model()
         if (
             model is not None
             and self._on_save is None
@@ -72,7 +73,7 @@ class Evaluation:
         self._mode = mode
         if self._on_forward is not None:
             self._on_forward = self._on_forward.remove()
-        if mode == "saved" and (model := self._model and self._model()) is not None:
+        if mode == "saved" and (model := self._model()) is not None:
             self._on_forward = model.register_forward_pre_hook(Hook(self._before_forward))
 
     def _before_forward(self, model: Any) -> None:
@@ -90,7 +91,9 @@ class Evaluation:
 
     def after_load(self) -> None:
         holds_averages = any(_KEPT in state for state in self._opt.state.values())
-        self._set_mode("train" if not holds_averages else "saved" if self._model else "eval")
+        self._set_mode(
+            "train" if not holds_averages else "saved" if self._model() is not None else "eval"
+        )
         self.watch()
 
     def average(self, param: torch.Tensor) -> torch.Tensor:

@@ -61,7 +61,7 @@ def has_average(group: Group) -> bool:
 
 def completed(given: Group, defaults: Group) -> Group:
     """With all the options of its rule. Raises for one that is wrong."""
-    rule = given.get("rule", defaults["rule"])
+    rule: Any = given.get("rule", defaults["rule"])
     if rule == defaults["rule"]:
         base = options_of(defaults)
     else:
@@ -95,7 +95,7 @@ def exported(group: Group) -> Group:
 
 def imported(saved: Group, own: Group) -> Group:
     """A saved group, ours or torch.optim's, in place of `own`."""
-    rule, saved = saved.get("rule", own["rule"]), dict(saved)
+    rule, saved = str(saved.get("rule", own["rule"])), dict(saved)
     if "rule" not in saved:
         saved |= _translated(saved, rule)
     elif (
