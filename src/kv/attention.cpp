@@ -178,9 +178,8 @@ class Attention {
 
     // The cost only decides whether threads pay. It is generous, as an engine attends between
     // products of its own, while the threads are awake. The bound keeps it from overflowing.
-    const std::int64_t tokens = std::ssize(pages_) * run_tokens_ + layer_.open_count();
-    const std::int64_t cost = std::min(call_.queries.size(), kParallelCost * 2) * tokens / 2;
-    const auto run_tasks = [&](std::int64_t count, auto body) {
+    const auto run_tasks = [&](std::int64_t count, std::int64_t tokens, auto body) {
+      const std::int64_t cost = std::min(call_.queries.size(), kParallelCost * 2) * tokens / 2;
       tasks.run(count, memory.data() + counter.bytes(), cost,
                 [&](std::int64_t task, const Workspace& workspace) {
                   const QueryBlock block = block_at(task % blocks_);
@@ -188,11 +187,14 @@ class Attention {
                   body(block, task / blocks_, workspace);
                 });
     };
-    run_tasks(blocks_, [&](const QueryBlock& block, std::int64_t, const Workspace& workspace) {
-      attend_open_page(block, workspace);
-      if (splits_ == 1) attend_split(block, 0, workspace);
-    });
-    if (splits_ > 1) run_tasks(blocks_ * splits_, std::bind_front(&Attention::attend_split, this));
+    const std::int64_t closed_tokens = std::ssize(pages_) * run_tokens_;
+    run_tasks(blocks_, splits_ == 1 ? layer_.open_count() + closed_tokens : layer_.open_count() / 2,
+              [&](const QueryBlock& block, std::int64_t, const Workspace& workspace) {
+                attend_open_page(block, workspace);
+                if (splits_ == 1) attend_split(block, 0, workspace);
+              });
+    if (splits_ > 1)
+      run_tasks(blocks_ * splits_, closed_tokens, std::bind_front(&Attention::attend_split, this));
 
     std::atomic<bool> all_finite = true;
     layer_.threads.run(blocks_, call_.out.size() * splits_ / 8, [&](std::int64_t index, int) {

@@ -5,7 +5,7 @@
 
 #include "kv/codes.h"
 
-#if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
+#if SPANSTEP_HAS_BYTE_PRODUCTS
 
 namespace spanstep::internal::kernels::SPANSTEP_ISA::cache {
 namespace {
@@ -132,19 +132,24 @@ SPANSTEP_HOT inline void add_quad(VI& sum, VI x, VI y) {
         : "w"(x.raw), "w"(y.raw));
 #endif
   } else {
+#if HWY_ARCH_X86
     const hn::ScalableTag<std::int16_t> halves;
-    const hn::ScalableTag<std::conditional_t<kMixesSigns, std::uint16_t, std::int16_t>> x_halves;
-    VI spare = hn::Zero(kI);
-    const auto add_high_bytes = [&](auto left, auto right) SPANSTEP_HOT {
-      sum = hn::ReorderWidenMulAccumulate(kI, hn::BitCast(halves, hn::ShiftRight<8>(left)),
-                                          hn::ShiftRight<8>(right), sum, spare);
+    const auto products_of_high_bytes = [&](auto left, auto right) SPANSTEP_HOT {
+      VI unused = hn::Zero(kI);
+      return hn::ReorderWidenMulAccumulate(kI, hn::BitCast(halves, hn::ShiftRight<8>(left)),
+                                           hn::ShiftRight<8>(right), hn::Zero(kI), unused);
     };
-    const VI before = sum;
-    sum = hn::Zero(kI);
-    add_high_bytes(hn::BitCast(x_halves, x), hn::BitCast(halves, y));
-    add_high_bytes(hn::ShiftLeft<8>(hn::BitCast(x_halves, x)),
-                   hn::ShiftLeft<8>(hn::BitCast(halves, y)));
-    sum = hn::Add(before, hn::RearrangeToOddPlusEven(sum, spare));
+    const auto left = hn::BitCast(hn::ScalableTag<std::uint16_t>(), x);
+    const auto right = hn::BitCast(halves, y);
+    sum = hn::Add(sum, products_of_high_bytes(left, right));
+    sum = hn::Add(sum, products_of_high_bytes(hn::ShiftLeft<8>(left), hn::ShiftLeft<8>(right)));
+#else
+    const int8x16_t left = vreinterpretq_s8_s32(x.raw);
+    const int8x16_t right = vreinterpretq_s8_s32(y.raw);
+    const int16x8_t low = vmull_s8(vget_low_s8(left), vget_low_s8(right));
+    sum.raw = vpadalq_s16(sum.raw, vpaddq_s16(low, vmull_high_s8(left, right)));
+    asm volatile("" : "+w"(sum.raw));  // Or GCC holds back the additions, and spills.
+#endif
   }
 }
 

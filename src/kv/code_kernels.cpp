@@ -177,11 +177,11 @@ void multiply_codes(const FloatMatrix& a, const PackedHead& head, const FloatMat
   SPANSTEP_ASSERT(is_padded(a) && is_padded(out) && out.columns == head.words.columns);
   auto* multiply_chunk = multiply_floats;
 #if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
-  if (head.levels->unit > 0) {
-    multiply_chunk = head.levels->bits > 4  ? multiply_integers
-                     : head.has_dot_product ? multiply_bytes<true>
-                                            : multiply_bytes<false>;
-  }
+  if (head.levels->unit > 0 && head.levels->bits > 4) multiply_chunk = multiply_integers;
+#endif
+#if SPANSTEP_HAS_BYTE_PRODUCTS
+  if (head.levels->unit > 0 && head.levels->bits <= 4)
+    multiply_chunk = head.has_dot_product ? multiply_bytes<true> : multiply_bytes<false>;
 #endif
   for (std::int64_t first = 0; first < head.depth(); first += kChunkDepth) {
     const std::int64_t depth = least(kChunkDepth, head.depth() - first);

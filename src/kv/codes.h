@@ -3,6 +3,9 @@
 
 #include "kv/kernel_parts.h"
 
+#define SPANSTEP_HAS_BYTE_PRODUCTS \
+  ((HWY_ARCH_X86 || HWY_ARCH_ARM_A64) && HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)
+
 namespace spanstep::internal::kernels::SPANSTEP_ISA::cache {
 
 /// Products take the rows of codes in chunks of this many, which start on a word at every width. A

@@ -1,6 +1,7 @@
 #include "lut/levels.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -96,6 +97,17 @@ bool distinct_levels(std::span<const float> sorted, std::span<float> levels) {
   return next == sorted.end();
 }
 
+/// To 1e-14, by two of Halley's steps. `std::cbrt` would take a tenth of the whole fit.
+static double cube_root(double x) {
+  if (x == 0) return 0;
+  auto root = std::bit_cast<double>(std::bit_cast<std::uint64_t>(x) / 3 + 0x2A9F789300000000);
+  for (int step = 0; step < 2; ++step) {
+    const double cube = root * root * root;
+    root *= (cube + 2 * x) / (2 * cube + x);
+  }
+  return root;
+}
+
 void density_levels(std::span<const float> sorted, std::span<float> levels) {
   // Bins are narrowest in the tails, where the density changes fastest. One of n values and width w
   // deserves levels in proportion to (n / w)^(1/3) w.
@@ -109,7 +121,7 @@ void density_levels(std::span<const float> sorted, std::span<float> levels) {
     edges[i + 1] = std::min(static_cast<std::size_t>(rank * static_cast<double>(sorted.size())),
                             sorted.size() - 1);
     const double width = double{sorted[edges[i + 1]]} - sorted[edges[i]];
-    shares[i] = std::cbrt(static_cast<double>(edges[i + 1] - edges[i]) * width * width);
+    shares[i] = cube_root(static_cast<double>(edges[i + 1] - edges[i]) * width * width);
   }
   // A gap before an outlier is wide but empty: no bin gets more levels than it has values.
   double per_level = 0;
