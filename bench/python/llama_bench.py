@@ -105,10 +105,12 @@ class Race:
         """MiB of the cache, and of the whole context. It closes the context."""
         context = self.contexts[name]
         context.remove(depth)
-        whole, cache = resident_mib(), len(context.save()) / 2**20
-        if name == OURS:
+        whole = resident_mib()
+        if name == OURS:  # A save would keep its pages.
             context.clear()
             cache = whole - resident_mib()
+        else:
+            cache = len(context.save()) / 2**20
         context.close()
         return cache, whole - resident_mib()
 
