@@ -1,6 +1,6 @@
 #include "c_api/optimizer.h"
 
-#include "c_api/state.h"
+#include "c_api/rule.h"
 #include "engine/options.h"
 #include "engine/rule_json.h"
 #include "optimizer/recipe_json.h"

@@ -3,7 +3,6 @@
 #include <memory>
 
 #include "c_api/boundary.h"
-#include "c_api/state.h"
 #include "engine/rule_json.h"
 #include "exec/cpu.h"
 #include "exec/threads.h"

@@ -1,7 +1,7 @@
 #include "checkpoint/load.h"
 
 #include "base/crc32.h"
-#include "engine/narrow_state.h"
+#include "checkpoint/narrow_state.h"
 
 namespace spanstep::internal::checkpoint {
 

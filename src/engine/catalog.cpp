@@ -36,8 +36,8 @@ Parameter& Catalog::insert(std::unique_ptr<Parameter> param) {
   Parameter& own = *param;
   own.id = ParamId(next_id);
   own.slot = params.size();
-  if (own.slot == changes_.size()) changes_.push_back(Change::none);
-  make_room(changed_, changes_.size());
+  if (own.slot == change_of_slot_.size()) change_of_slot_.push_back(Change::none);
+  make_room(changed_slots_, change_of_slot_.size());
   params.push_back(std::move(param));
   try {
     by_id_.emplace(own.id, &own);
@@ -74,22 +74,23 @@ void Catalog::bind(Parameter& param, Places::Use use, const ConstView& view, boo
 }
 
 void Catalog::note_change(std::size_t slot, Change change) noexcept {
-  if (changes_[slot] == Change::none && change != Change::none) changed_.push_back(slot);
-  changes_[slot] = std::max(changes_[slot], change);
+  if (change_of_slot_[slot] == Change::none && change != Change::none)
+    changed_slots_.push_back(slot);
+  change_of_slot_[slot] = std::max(change_of_slot_[slot], change);
 }
 
 void Catalog::take_changes(const std::function<void(Parameter&, Change)>& learn) {
-  for (; !changed_.empty(); changed_.pop_back()) {
-    const std::size_t slot = changed_.back();
-    if (slot < params.size()) learn(*params[slot], changes_[slot]);
-    changes_[slot] = Change::none;
+  for (; !changed_slots_.empty(); changed_slots_.pop_back()) {
+    const std::size_t slot = changed_slots_.back();
+    if (slot < params.size()) learn(*params[slot], change_of_slot_[slot]);
+    change_of_slot_[slot] = Change::none;
   }
 }
 
 bool Catalog::check_rule(const Parameter& param, const Rule& rule) const {
   const Group& group = group_of(param);
   check_fit(rule, param.weights(), param.name);
-  if (param.places.binding().is_sparse) SparseRows::check_rule(rule, param.name);
+  if (param.places.step_views().is_sparse) SparseRows::check_rule(rule, param.name);
   execution->check_rule(param, rule);
   const State& now = param.state.tensors();
   const State next(rule, param.weights(), group.precision);

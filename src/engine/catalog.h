@@ -53,7 +53,7 @@ class Catalog {
   Parameter& insert(std::unique_ptr<Parameter> param);
   /// The last parameter takes its slot.
   void erase(Parameter& param) noexcept;
-  /// Every binding goes through the first of these. The second turns a view into an array.
+  /// `Places::bind`, and then `note_change`. The second turns a view into an array.
   void bind(Parameter& param, Places::Use use, const Array& array);
   void bind(Parameter& param, Places::Use use, const ConstView& view, bool is_writable);
 
@@ -81,8 +81,8 @@ class Catalog {
  private:
   std::unordered_map<ParamId, Parameter*> by_id_;
   std::unordered_map<std::string_view, Parameter*> by_name_;
-  std::vector<std::size_t> changed_;  ///< Has room for every slot.
-  std::vector<Change> changes_;       ///< By slot.
+  std::vector<std::size_t> changed_slots_;  ///< Has room for every slot.
+  std::vector<Change> change_of_slot_;
 };
 
 /// `StateLayout::for_each` for one parameter.

@@ -11,14 +11,7 @@ void read_doubles(const ConstView& view, std::int64_t first, std::span<double> o
 }
 
 bool is_all_zeros(const ConstView& view) {
-  if (view.size() == 0) return true;
-  const Sweep sweep(view);
-  bool is_zero = true;
-  for (std::int64_t box = 0; is_zero && box < sweep.tiling.count(); ++box) {
-    sweep.for_each_element(
-        box, [&](const std::byte* address) { is_zero &= read_double(address, view.dtype) == 0; });
-  }
-  return is_zero;
+  return all_elements(view, [&](const std::byte* at) { return read_double(at, view.dtype) == 0; });
 }
 
 /// Gives a view memory for any strides.
@@ -108,11 +101,9 @@ void ParamState::reset() {
       const auto clear = [width = size_of(tensor.view.dtype)](std::byte* address) {
         if (std::count(address, address + width, std::byte{0}) < width)
           std::fill_n(address, width, std::byte{0});
+        return true;
       };
-      if (!part.is_here || tensor.view.size() == 0) continue;
-      const Sweep sweep(tensor.view);
-      for (std::int64_t box = 0; box < sweep.tiling.count(); ++box)
-        sweep.for_each_element(box, clear);
+      if (part.is_here) all_elements(tensor.view, clear);
     }
   }
   restore({});

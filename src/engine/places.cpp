@@ -8,7 +8,7 @@ namespace spanstep::internal {
 Places::Places(std::string_view name, const Array& weights, const Axes& axes)
     : name_(name), folding_(weights, axes, {"weights", name}) {
   const Subject subject = {"weights", name};
-  operands_[0] = Operand().moved_to(weights, folding_, Operand::Access::write, subject);
+  operands_[0] = Operand().rebound(weights, folding_, Operand::Access::write, subject);
   const View& view = operands_[0].view();
   (view.data == nullptr ? check_shape : check_writable)(view, subject, Float64::taken);
   is_plain_ = view.data != nullptr && !operands_[0].is_copy();
@@ -20,25 +20,25 @@ Change Places::bind(Use use, const Array& array, const State& state) {
   Operand next;
   if (array.data != nullptr || (array.rank > 0 && use != Use::weights)) {
     const auto access = use == Use::gradient ? Operand::Access::read : Operand::Access::write;
-    next = own.moved_to(array, folding_, access, subject);
+    next = own.rebound(array, folding_, access, subject);
   } else {
     View none = use == Use::weights ? weights() : View();
     none.data = nullptr;
     next = own;
     next.set(none);
   }
-  const bool moves = !next.is_same(own) || next.view().data != own.view().data ||
-                     (use == Use::gradient && is_sparse_);
+  const bool has_changed = !next.is_same(own) || next.view().data != own.view().data ||
+                           (use == Use::gradient && is_sparse_);
   View shifted = own.view();
   shifted.data = next.view().data;
-  const bool is_shifted = use == Use::gradient && is_plain_ && own.view().data != nullptr &&
-                          !next.is_copy() && same_view(shifted, next.view());
-  if (moves && use != Use::weights) {
-    Binding wanted = binding();
+  const bool only_address = use == Use::gradient && is_plain_ && own.view().data != nullptr &&
+                            !next.is_copy() && same_view(shifted, next.view());
+  if (has_changed && use != Use::weights) {
+    Binding wanted = step_views();
     if (use == Use::gradient) wanted = {wanted.weights, next.view(), wanted.output};
     if (use == Use::output) wanted.output = next.view();
     check_binding(wanted, state, name_);
-  } else if (moves && array.data != nullptr) {
+  } else if (has_changed && array.data != nullptr) {
     check_writable(next.view(), subject, Float64::taken);
     if (array.dtype != weights().dtype)
       fail(subject, ": they are ", name_of(array.dtype), ", but must stay ",
@@ -52,7 +52,7 @@ Change Places::bind(Use use, const Array& array, const State& state) {
   }
   is_plain_ = !is_sparse_ && weights().data != nullptr && operand(Use::output).view().rank == 0 &&
               std::ranges::none_of(operands_, &Operand::is_copy);
-  return !moves ? Change::none : is_shifted ? Change::gradient_address : Change::any;
+  return !has_changed ? Change::none : only_address ? Change::gradient_address : Change::any;
 }
 
 void Places::bind_rows(std::span<const std::int64_t> rows, const Gradient& values, const Rule& rule,
@@ -73,19 +73,21 @@ void Places::bind_rows(std::span<const std::int64_t> rows, const Gradient& value
   sums_.prepare(rule, wanted, name_);
   check_binding(wanted, state, name_);
 
-  operands_[1].set({const_cast<void*>(view.data), view.dtype, 2, view.shape, view.strides});
+  operands_[std::size_t(Use::gradient)].set(
+      {const_cast<void*>(view.data), view.dtype, 2, view.shape, view.strides});
   rows_ = rows.data();
   is_sparse_ = true;
   is_plain_ = is_gradient_lent = false;
   is_gradient_writable_ = values.writable;
 }
 
-Binding Places::binding() const {
-  return {weights(), operands_[1].view(), operands_[2].view(), is_sparse_, rows_};
+Binding Places::step_views() const {
+  return {weights(), operand(Use::gradient).view(), operand(Use::output).view(), is_sparse_, rows_};
 }
 
-Binding Places::memory() const {
-  return {operands_[0].place(), operands_[1].place(), operands_[2].place()};
+Binding Places::callers_views() const {
+  const auto& [weights, gradient, output] = operands_;
+  return {weights.callers_memory(), gradient.callers_memory(), output.callers_memory()};
 }
 
 void Places::check_bound() const {
@@ -104,7 +106,7 @@ void Places::exchange(Use use, Direction direction, Isa isa) const {
 
 void Places::read_gradient(BoundParam& work, Isa isa) {
   exchange(Use::gradient, Direction::from_view, isa);
-  if (is_sparse_) sums_.merge(binding(), isa, name_, work);
+  if (is_sparse_) sums_.merge(step_views(), isa, name_, work);
 }
 
 }  // namespace spanstep::internal

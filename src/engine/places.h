@@ -1,8 +1,9 @@
 // Where one parameter lies in the caller's memory.
 //
-// `Places` is the one owner of those pointers. Two caches hold copies: the `BoundParam` that a step
-// walks, and the `MemoryMap` that finds overlaps. Both learn of a change in `Stepper::catch_up`,
-// from the list that `Catalog::note_change` keeps.
+// `Places` is the one owner of those pointers. Two caches must learn of a change: the `BoundParam`
+// that a step walks, which copies them, and the `MemoryMap`, which checks them for overlaps. Both
+// do so in `Stepper::catch_up`, from the list that `Catalog::note_change` keeps. For sparse rows a
+// step walks their sums instead, which `read_gradient` makes anew each time.
 #pragma once
 
 #include <functional>
@@ -36,9 +37,9 @@ class Places {
   [[nodiscard]] const Operand& operand(Use use) const { return operands_[std::size_t(use)]; }
   [[nodiscard]] const Folding& folding() const { return folding_; }
   /// The views that steps use, which are copies where the caller's axes cannot be joined.
-  [[nodiscard]] Binding binding() const;
+  [[nodiscard]] Binding step_views() const;
   /// The caller's own memory behind those views.
-  [[nodiscard]] Binding memory() const;
+  [[nodiscard]] Binding callers_views() const;
 
   /// Whether a step has nothing to do here before and after its kernels.
   [[nodiscard]] bool is_plain() const { return is_plain_; }

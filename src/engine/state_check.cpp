@@ -51,13 +51,13 @@ void check_strides(const StateLayout& layout, const State& state, const ConstVie
   });
 }
 
-}  // namespace
-
 void check_same_shape(const ConstView& view, const ConstView& weights, const Subject& subject) {
   if (!same_shape(view, weights)) {
     fail(subject, ": shape is ", shape_text(view), ", but the weights' is ", shape_text(weights));
   }
 }
+
+}  // namespace
 
 void check_binding(const Binding& binding, const State& state, std::string_view name) {
   if (!is_none(binding.gradient)) {

@@ -15,8 +15,6 @@ struct Binding {
   const std::int64_t* rows = nullptr;
 };
 
-void check_same_shape(const ConstView& view, const ConstView& weights, const Subject& subject);
-
 /// Throws unless the gradient and the output, where there are any, suit the weights, and the
 /// state lies apart from all three.
 void check_binding(const Binding& binding, const State& state, std::string_view name);

@@ -10,16 +10,12 @@ namespace spanstep::internal {
 namespace {
 
 std::uint64_t fingerprint_of(const ConstView& weights, DType dtype) {
-  if (weights.size() == 0) return 0;
   const FloatMode mode(FloatMode::keep);
-  const Sweep sweep(weights);
   std::uint64_t sum = 0;
-  for (std::int64_t box = 0; box < sweep.tiling.count(); ++box) {
-    sweep.for_each_element(box, [&](const std::byte* address) {
-      sum += scramble(
-          std::bit_cast<std::uint64_t>(rounded(read_double(address, weights.dtype), dtype)));
-    });
-  }
+  all_elements(weights, [&](const std::byte* at) {
+    sum += scramble(std::bit_cast<std::uint64_t>(rounded(read_double(at, weights.dtype), dtype)));
+    return true;
+  });
   return sum;
 }
 

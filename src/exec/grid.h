@@ -131,4 +131,15 @@ struct Sweep {
   Tiling tiling;
 };
 
+/// Calls `holds(address)` for a view's elements, up to the end of a box in which one is false.
+template <class Predicate>
+bool all_elements(const ConstView& view, Predicate holds) {
+  if (view.size() == 0) return true;
+  const Sweep sweep(view);
+  bool all = true;
+  for (std::int64_t box = 0; all && box < sweep.tiling.count(); ++box)
+    sweep.for_each_element(box, [&](std::byte* address) { all &= holds(address); });
+  return all;
+}
+
 }  // namespace spanstep::internal

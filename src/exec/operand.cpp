@@ -48,8 +48,8 @@ View checked_place(const Array& array, Operand::Access access, const Subject& su
 
 }  // namespace
 
-Operand Operand::moved_to(const Array& array, const Folding& folding, Access access,
-                          const Subject& subject) const {
+Operand Operand::rebound(const Array& array, const Folding& folding, Access access,
+                         const Subject& subject) const {
   if (access == Access::write && !array.writable) fail(subject, ": the array is const");
   Operand result;
   result.room_ = room_;

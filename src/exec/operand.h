@@ -15,8 +15,8 @@ class Operand {
 
   /// The operand for other memory, which borrows this one's room for a copy. Throws for another
   /// shape. A view that is no copy has not been checked otherwise.
-  [[nodiscard]] Operand moved_to(const Array& array, const Folding& folding, Access access,
-                                 const Subject& subject) const;
+  [[nodiscard]] Operand rebound(const Array& array, const Folding& folding, Access access,
+                                const Subject& subject) const;
 
   /// Points at other memory that needs no copy, or at none, and keeps the room.
   void set(const View& view) {
@@ -27,7 +27,7 @@ class Operand {
   [[nodiscard]] const View& view() const { return view_; }
   /// The caller's memory, in any shape, to look for overlaps. If it takes more than three axes to
   /// describe, this is the part that the innermost three span.
-  [[nodiscard]] const View& place() const { return place_; }
+  [[nodiscard]] const View& callers_memory() const { return place_; }
   /// Whether both name the same elements of the caller's in the same order.
   [[nodiscard]] bool is_same(const Operand& other) const;
 

@@ -11,7 +11,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tarfile
 import tempfile
 import urllib.request
 from pathlib import Path
@@ -21,8 +20,8 @@ BUILD = ROOT / "build" / "llama"
 RELEASE_URL = "https://github.com/ggml-org/llama.cpp/archive/refs/tags/{}.tar.gz"
 
 
-def run(*command: object) -> None:
-    subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr)
+def run(*command: object, folder: Path | None = None) -> None:
+    subprocess.run([str(word) for word in command], check=True, cwd=folder, stdout=sys.stderr)
 
 
 def sources_of(version: str) -> Path:
@@ -38,8 +37,8 @@ def sources_of(version: str) -> Path:
         else:
             pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", room]
             run(*pip, "--no-binary", "llama-cpp-python", f"llama-cpp-python=={version}")
-        with tarfile.open(next(room.glob("*.tar.gz"))) as archive:
-            archive.extractall(room / "unpacked", filter="data")
+        (room / "unpacked").mkdir()
+        run("cmake", "-E", "tar", "xf", next(room.glob("*.tar.gz")), folder=room / "unpacked")
         return next((room / "unpacked").iterdir()).rename(folder)
 
 

@@ -52,7 +52,7 @@ std::shared_ptr<Shelf::Item> Shelf::keep(const Segment& segment) {
   // An open page and the statistics take about as much memory as four times its tokens in pages.
   std::int64_t tokens = 0;
   items_.remove_if([&](const std::shared_ptr<Item>& kept) {
-    tokens += kept->cache.tokens() + 4 * std::min(kept->cache.tokens(), open_tokens(kept->cache));
+    tokens += kept->cache.tokens() + 4 * open_tokens(kept->cache);
     return tokens > most_tokens_;
   });
   return item;

@@ -4,8 +4,7 @@
 // cell is kept until it is written again, and the masks decide only where new tokens go: a wrong
 // guess there costs time, and never a result. A cell that has been written is in one of two places:
 //
-// - In a segment. A sequence's tokens follow each other in one, which is split where sequences
-// part.
+// - In a segment. A sequence's tokens follow each other in one, which splits where sequences part.
 // - Loose, in llama.cpp's own f16 tensors, where a restore or a context shift leaves it. Before the
 //   next batch, the loose cells that the `Shelf` knows get their pages back, and the rest become a
 //   segment of 8 bits. They may have been quantized once already, and doing that again with few
@@ -51,6 +50,8 @@ class Stream {
   void write(Side side, std::int64_t cell, std::span<const float> numbers);
   /// Makes these cells loose, with the numbers that they have.
   void unpack(const CellSet& cells);
+  /// Gives the loose cells that the shelf knows their tokens back.
+  void take_from_shelf();
   /// Moves the loose cells to a segment of 8 bits. Any that are not finite become damaged.
   void pack();
   void forget(std::span<const std::int64_t> cells);
@@ -73,8 +74,6 @@ class Stream {
   [[nodiscard]] Segment new_segment(const KvOptions& options) const;
   Reader& reader();
   void forget_packed(const CellSet& cells);
-  /// Gives the loose cells that the shelf knows their tokens back.
-  void take_from_shelf();
   /// Each run of tokens costs a query one call, so this gathers all but the longest in one segment.
   void gather_short_runs(std::vector<Run> runs);
   /// Each segment has an open page and statistics, so this gathers small ones that no query sees.

@@ -21,7 +21,7 @@ void write_average(Registry& registry, ParamId id, Out out) {
   std::vector<double> room;
   catalog.execution->begin({.name = "average", .param = id}, [&] {
     const Parameter& own = catalog.param(id);
-    registry.stepper.find_weights(&own);
+    registry.stepper.refresh(&own);
     catalog.check_undamaged();
     const Operand& weights = own.places.operand(Places::Use::weights);
     const Subject subject = {"average", own.name};
@@ -29,11 +29,11 @@ void write_average(Registry& registry, ParamId id, Out out) {
     if (!evaluation_of(rule)) fail(subject, ": there is none, as its group's average_decay is off");
     evaluation = own.state.evaluation(rule, weights.view());
     if (evaluation.uses_weights()) own.places.check_bound();
-    target = Operand().moved_to(out(own), own.places.folding(), Operand::Access::write, subject);
+    target = Operand().rebound(out(own), own.places.folding(), Operand::Access::write, subject);
     check_writable(target.view(), subject, Float64::taken);
-    check_apart(target.place(), own.state.tensors(), subject, own.name);
-    registry.stepper.memory.check_free(target.place(), "average", own);
-    if (!target.is_same(weights) && overlaps(target.place(), weights.place()))
+    check_apart(target.callers_memory(), own.state.tensors(), subject, own.name);
+    registry.stepper.memory.check_free(target.callers_memory(), "average", own);
+    if (!target.is_same(weights) && overlaps(target.callers_memory(), weights.callers_memory()))
       fail(subject, ": it shares memory with the weights without being the same view");
     room.resize(2 * std::min(kBatch, weights.view().size()));
   });

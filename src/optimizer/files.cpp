@@ -12,7 +12,7 @@ namespace {
 
 checkpoint::Saver saver_for(Registry& registry, const SaveOptions& options) {
   registry.catalog.check_undamaged();
-  if (options.weights) registry.stepper.find_weights();
+  if (options.weights) registry.stepper.refresh();
   return {registry.catalog, options};
 }
 
@@ -35,7 +35,7 @@ void save_to(Registry& registry, const SaveOptions& options, bool wants_copy, Op
 LoadReport load_source(Registry& registry, const Source& source, const LoadOptions& options) {
   const FloatMode mode(FloatMode::keep);
   Catalog& catalog = registry.catalog;
-  if (options.weights != false) registry.stepper.find_weights();
+  if (options.weights != false) registry.stepper.refresh();
   checkpoint::Loader loader(catalog, source, options);
   checkpoint::LoadPlan& plan = loader.plan();
   if (plan.report.weights) registry.stepper.memory.check_all();

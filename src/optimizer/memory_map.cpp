@@ -11,7 +11,7 @@ AddressRange range_of(const ConstView& view) {
 
 /// Whether a step of all may write its output. If it is divided, another rank's gradient may.
 bool writes_output(const Parameter& param) {
-  const Binding views = param.places.binding();
+  const Binding views = param.places.step_views();
   return views.output.size() > 0 && (views.gradient.rank > 0 || !param.state.is_whole());
 }
 
@@ -32,7 +32,7 @@ void MemoryMap::update(const Parameter& param, Change change) {
   record.is_rebound = true;
   all_checked_ = outputs_checked_ = false;
   if (change == Change::gradient_address) return;
-  const Binding memory = param.places.memory();
+  const Binding memory = param.places.callers_views();
   const std::span<const StateTensor> state = param.state.tensors().tensors();
   record.written.reserve(1 + state.size());
   while (record.written.size() < 1 + state.size())
@@ -74,14 +74,14 @@ void MemoryMap::check_free(const ConstView& view, std::string_view role, const P
 }
 
 void MemoryMap::check_gradient_and_output(const Parameter& param, bool against_weights) const {
-  const Binding memory = param.places.memory();
+  const Binding memory = param.places.callers_views();
   check_places(memory, param.state.tensors(), param.name);
   check_free(memory.gradient, "gradient", param, against_weights);
   check_free(memory.output, "output", param, against_weights);
 }
 
 void MemoryMap::check_views(const Parameter& param, bool against_weights) const {
-  check_free(param.places.memory().weights, "weights", param, against_weights);
+  check_free(param.places.callers_views().weights, "weights", param, against_weights);
   check_gradient_and_output(param, against_weights);
   for (const auto& [label, view] : param.state.tensors().tensors())
     check_free(view, label, param, against_weights);
@@ -112,14 +112,15 @@ void MemoryMap::check_outputs() {
       outputs_.for_each_meeting(range_of(view), [&](std::size_t slot) {
         const Parameter& other = *catalog_.params[slot];
         if (slot == param->slot || !writes_output(other) ||
-            !overlaps(view, other.places.memory().output))
+            !overlaps(view, other.places.callers_views().output))
           return;
         fail(Subject{role, param->name}, ": it shares memory with the ",
              Subject{"output", other.name}, ", and both are in one step");
       });
     };
-    if (writes_output(*param)) check_against_outputs(param->places.memory().output, "output");
-    check_against_outputs(param->places.memory().gradient, "gradient");
+    if (writes_output(*param))
+      check_against_outputs(param->places.callers_views().output, "output");
+    check_against_outputs(param->places.callers_views().gradient, "gradient");
   }
   outputs_checked_ = true;
 }

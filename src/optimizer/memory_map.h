@@ -38,7 +38,7 @@ class MemoryMap {
     View weights = {};
     RangeIndex::Handle output = {};
     std::vector<RangeIndex::Handle> written = {};  ///< The weights, then each tensor of the state.
-    std::uint64_t checked_at = 0;
+    std::uint64_t checked_at = 0;                  ///< The revision at its last check.
     bool is_rebound = false;  ///< Since then, it has got another gradient or output.
   };
 

@@ -12,9 +12,10 @@ namespace {
 using Use = Places::Use;
 
 /// Takes back the parameter that was added last, and its id, which no caller has seen.
-void undo_add(Catalog& catalog) {
-  catalog.erase(*catalog.params.back());
-  --catalog.next_id;
+void undo_add(Registry& registry) {
+  registry.catalog.erase(*registry.catalog.params.back());
+  --registry.catalog.next_id;
+  registry.stepper.memory.resize();  // Or it would take the next one for this one, moved.
 }
 
 /// The one way to register a parameter.
@@ -46,7 +47,7 @@ Parameter& add_one(Registry& registry, const NewParam& given) {
     registry.stepper.catch_up();
     registry.stepper.memory.check_new(added);
   } catch (...) {
-    undo_add(catalog);
+    undo_add(registry);
     throw;
   }
   return added;
@@ -71,7 +72,7 @@ std::vector<ParamId> Optimizer::add_all(std::span<const NewParam> params) {
   try {
     for (const NewParam& param : params) ids.push_back(add_one(*registry_, param).id);
   } catch (...) {
-    for (; !ids.empty(); ids.pop_back()) undo_add(registry_->catalog);
+    for (; !ids.empty(); ids.pop_back()) undo_add(*registry_);
     throw;
   }
   return ids;

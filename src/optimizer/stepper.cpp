@@ -24,7 +24,7 @@ void Stepper::catch_up() {
       return;
     }
     const Group& group = catalog_.group_of(param);
-    BoundParam fresh(group.rule, group.precision, param.places.binding(), param.state.tensors());
+    BoundParam fresh(group.rule, group.precision, param.places.step_views(), param.state.tensors());
     fresh.id = param.id;
     fresh.slot = param.slot;
     fresh.identity = hash_name(param.name);
@@ -33,7 +33,7 @@ void Stepper::catch_up() {
   });
 }
 
-std::span<BoundParam> Stepper::find_weights(const Parameter* only) {
+std::span<BoundParam> Stepper::refresh(const Parameter* only) {
   const std::size_t first = only == nullptr ? 0 : only->slot;
   const std::size_t count = only == nullptr ? catalog_.params.size() : 1;
   for (const auto& param : std::span(catalog_.params).subspan(first, count)) {
@@ -84,7 +84,7 @@ StepContext Stepper::context_for(const StepOptions& step) const {
 }
 
 void Stepper::zero_grad() {
-  for (const BoundParam& bound : find_weights()) {
+  for (const BoundParam& bound : refresh()) {
     owner_of(bound).places.check_gradient_writable();
     if (bound.is_sparse) catalog_.note_change(bound.slot);  // It points to the sums of the rows.
   }
@@ -104,7 +104,7 @@ void Stepper::ready_to_move(std::span<BoundParam> chosen) {
     if (param.state.lacks_count()) param.state.check_count(*bound.rule, param.name);
     if (param.places.is_plain()) continue;
     param.places.check_bound();
-    if (param.places.binding().output.rank > 0 && param.state.has_average_in(param.weights())) {
+    if (param.places.step_views().output.rank > 0 && param.state.has_average_in(param.weights())) {
       fail(Subject{"weights", param.name},
            ": they hold their average, and a step with an output cannot turn them back");
     }
@@ -129,8 +129,7 @@ StepReport Stepper::check_gradients(double grad_scale) {
   const Call call = {"check_gradients", fields_of(step)};
   catalog_.execution->begin(call, [&] {
     check("step", call.arguments);
-    for (BoundParam& bound : find_weights())
-      owner_of(bound).places.read_gradient(bound, catalog_.isa);
+    for (BoundParam& bound : refresh()) owner_of(bound).places.read_gradient(bound, catalog_.isa);
     reserve_scratch();
   });
   const StepContext context = context_for(step);
@@ -178,7 +177,7 @@ StepReport Stepper::step(std::optional<ParamId> only, StepOptions step) {
     }
     check("step", call.arguments);
     catalog_.check_undamaged();
-    chosen = find_weights(param);
+    chosen = refresh(param);
     ready_to_move(chosen);
     only ? memory.check(*param) : memory.check_all();
     if (!only) memory.check_outputs();
@@ -214,7 +213,7 @@ StepReport Stepper::step(std::optional<ParamId> only, StepOptions step) {
     Parameter& param = owner_of(whole);
     param.state.end_step();
     if (!param.places.is_plain()) {
-      const Use result = param.places.binding().output.rank > 0 ? Use::output : Use::weights;
+      const Use result = param.places.step_views().output.rank > 0 ? Use::output : Use::weights;
       param.places.exchange(result, Direction::to_view, catalog_.isa);
     }
     ++last_report.stepped;

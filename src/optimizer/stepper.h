@@ -13,7 +13,7 @@ class Stepper {
   void catch_up();
   /// Before a call uses the weights of one parameter, or of all: rebinds those that are followed,
   /// fills those that are copies, and catches up. Returns those parameters, worked out for a step.
-  std::span<BoundParam> find_weights(const Parameter* only = nullptr);
+  std::span<BoundParam> refresh(const Parameter* only = nullptr);
 
   [[nodiscard]] std::size_t scratch_bytes() const { return needs().bytes(threads.workers()); }
   void set_scratch(std::span<std::byte> bytes);

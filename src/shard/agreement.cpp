@@ -104,7 +104,7 @@ void describe_param(Sink& sink, const Parameter& param) {
   for (const StateTensor& tensor : param.state.tensors().tensors())
     sink.state("parameter ", id, " has ", tensor.name,
                param.state.holds(tensor.name) ? "" : ", not yet started");
-  if (const View output = param.places.binding().output; output.rank > 0)
+  if (const View output = param.places.step_views().output; output.rank > 0)
     sink.state("parameter ", id, " has an output, ", output);
 }
 

@@ -141,7 +141,7 @@ std::span<BoundParam> Sharding::work_for(const StepContext& context, std::span<B
   own_.clear();
   for (const Shard* shard : active_) {
     const Parameter& param = *catalog_.params[shard->param];
-    const Binding binding = param.places.binding();
+    const Binding binding = param.places.step_views();
     const View& weights = binding.weights;
     const ConstView& gradient = binding.gradient;
     const ConstView zeros(nullptr, weights.dtype, weights.rank, weights.shape, weights.strides);
@@ -171,7 +171,7 @@ void Sharding::combine(std::span<Sums> sums) {
 void Sharding::publish(const StepContext& context) {
   transfer_.clear();
   for (const Shard* shard : active_) {
-    const Binding binding = catalog_.params[shard->param]->places.binding();
+    const Binding binding = catalog_.params[shard->param]->places.step_views();
     const View result = shard->of(binding.output.rank > 0 ? binding.output : binding.weights);
     transfer_.add(shard->rank, result, result.dtype);
   }

@@ -117,3 +117,16 @@ def test_a_restored_state_goes_on_with_the_bits_of_one_that_never_left():
         context.decode(tokens[1000:1090], 1, all_logits=False)
         context.restore(state)
         assert np.array_equal(context.decode(tokens[700:720]), want)
+
+
+def test_a_shift_after_a_restore_has_the_bits_of_one_without():
+    results = []
+    for restores in (False, True):
+        with closing(Context(smollm2(), True, n_ctx=1024)) as context:
+            tokens = context.tokenize(TEXT)
+            context.decode(tokens[:700], all_logits=False)
+            if restores:
+                context.restore(context.save())
+            context.shift(600, 640)
+            results.append(context.decode(tokens[700:720]))
+    assert np.array_equal(*results)

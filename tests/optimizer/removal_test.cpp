@@ -88,6 +88,17 @@ TEST_CASE("a table with sparse rows can be reset, and moved to another slot") {
   CHECK(table == Values{0, 0, 0, 0, -4, -4});
 }
 
+TEST_CASE("tied weights are refused however many were refused before") {
+  Values memory(8);
+  Optimizer optimizer;
+  const GroupId group = optimizer.add_group(AdamW{});
+  optimizer.add(group, "a", flat(memory.data(), 4));
+  optimizer.add(group, "b", flat(&memory[4], 4));
+  for (const int first : {0, 4, 2})
+    check_error([&] { optimizer.add(group, "c", flat(&memory[first], 4)); }, {"tied weights"});
+  CHECK(optimizer.step().applied);
+}
+
 TEST_CASE("several parameters are added all or none, even when memory runs out") {
   Values memory(12);
   Optimizer optimizer;

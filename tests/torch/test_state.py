@@ -62,6 +62,45 @@ def test_8_bit_state_resumes_with_the_same_bits_and_converts_by_a_load():
         assert distance(alone, model) <= (0.05 * distance(alone, network()) if turn else 0)
 
 
+@pytest.mark.parametrize("way", ["in the run", "by a load", "by a load as f32", "made contiguous"])
+def test_8_bit_state_follows_its_weights_to_another_memory_format(way):
+    def step(weights, opt):
+        weights.grad = gradient
+        before = weights.detach().clone()
+        opt.step()
+        return weights.detach() - before
+
+    gradient = torch.randn(8, 32, 3, 3) * torch.logspace(-1, 1, 9).view(3, 3)
+    weights = torch.zeros(8, 32, 3, 3).to(memory_format=torch.channels_last).requires_grad_()
+    opt = Optimizer([weights], spanstep.AdamW(), state_dtype="i8")
+    want = step(weights, opt)
+    stored = through_a_file(opt.state_dict())
+    if way == "made contiguous":  # As safetensors needs it; the weights keep their format.
+        stored["state"][0] = {key: own.contiguous() for key, own in stored["state"][0].items()}
+    else:
+        weights.data = weights.data.contiguous()
+    if way != "in the run":
+        opt = Optimizer([weights], spanstep.AdamW(), state_dtype="f32" if "f32" in way else "i8")
+        opt.load_state_dict(stored)
+    assert (step(weights, opt) - want).norm() < 0.1 * want.norm()
+
+
+def test_a_load_into_less_precision_keeps_the_training_weights_and_drops_the_master_copy():
+    rule, models = spanstep.AdamW(lr=0.01, average_decay=0.9), (network(), network())
+    first = Optimizer(models[0].bfloat16(), rule)
+    train(models[0], first, range(4))
+    stored = through_a_file([models[0].state_dict(), first.state_dict()])
+    for state_dtype in "i8", "f32":
+        options = {"state_dtype": state_dtype, "half_weights": "stochastic"}
+        second = Optimizer(models[1].bfloat16(), rule, **options)
+        models[1].load_state_dict(stored[0])
+        second.load_state_dict(copy.deepcopy(stored[1]))
+        for opt in first, second:
+            opt.train()
+        assert distance(*models) == 0
+        assert not any("master_weights" in own for own in second.state.values())
+
+
 @pytest.mark.parametrize("state_dtype", ["i8", "f32"])
 @pytest.mark.parametrize("damage", [float("nan"), float("inf"), -1.0, "codes"])
 def test_damaged_8_bit_state_is_refused_and_nothing_changes(state_dtype, damage):

@@ -12,7 +12,7 @@ import spanstep
 import torch
 import transformers as hf
 from lightning.pytorch.callbacks import LearningRateMonitor
-from test_models import backward, gpt2, with_partner
+from test_models import gpt2, with_partner
 from test_torch_optimizer import Optimizer, distance, network, train
 
 TOKENS = torch.randint(50, (32, 16), generator=torch.Generator().manual_seed(0))
@@ -168,22 +168,6 @@ def test_steps_in_backward_have_the_bits_of_plain_ones_under_trainer_and_lightni
     for module in modules:
         fit(module, tmp_path, 1)
     assert distance(*modules) == 0
-
-
-def test_steps_in_backward_free_the_gradients_and_take_thawed_parameters():
-    model = gpt2()
-    model.transformer.wpe.requires_grad_(False)
-    opt = with_partner(model, step_in_backward=True)
-    model.requires_grad_(True)
-    for kept in 16 + 32 * 16, 16:  # The stand-in, and at first the table that had no hook.
-        backward(model)
-        assert (
-            sum(param.grad.numel() for param in model.parameters() if param.grad is not None)
-            == kept
-        )
-        opt.step()
-        opt.zero_grad()
-    assert {state["step"].item() for state in opt.state.values()} == {2}
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,6 @@ ggml_backend_t new_backend(ggml_backend_dev_t device, const char* /*parameters*/
           std::string("its layers run on the CPU, and not on ") + ggml_backend_dev_name(other));
   }
   static ggml_guid guid = "spanstep KV dev";
-  bits_from_environment();
   has_named_foreign_cache = false;
   auto backend = std::make_unique<Backend>();
   backend->cpu.reset(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));

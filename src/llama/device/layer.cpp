@@ -211,6 +211,7 @@ void Layer::shift_keys(const ggml_tensor* node, const std::function<void(ggml_te
       moved.push_back(CellSet::kInside);
     }
     if (moved.empty()) continue;
+    streams_[s].take_from_shelf();
     streams_[s].unpack(CellSet(moved));
 
     // The node covers every cell of every stream. A copy that is cut to this stream's last moved

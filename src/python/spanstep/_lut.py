@@ -69,18 +69,8 @@ class Lut:
             np.ascontiguousarray(codes).astype(np.uint8, casting="safe", copy=False),
             np.ascontiguousarray(codebooks, np.float32),
         ]
-        needed, sizes = (
-            list(self._core.sizes(readable(out, "out"))),
-            [array.size for array in given],
-        )
-        if sizes != needed:
-            raise ValueError(
-                f"the codes and codebooks have {sizes} entries, but {out.shape} needs {needed}"
-            )
         with self._lock:
-            self._core.dequantize(
-                *(readable(array, "codes") for array in given), writable(out, "out")
-            )
+            self._core.dequantize(*(readable(own, "codes") for own in given), writable(out, "out"))
         return out
 
     def pack(self, values: Array) -> PackedPage:

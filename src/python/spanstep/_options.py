@@ -72,6 +72,10 @@ def group_options(rule: Rule) -> dict[str, Any]:
     return {"rule": rule.name, **vars(rule)}
 
 
+def has_average(group: Mapping[str, Any]) -> bool:
+    return group["average_decay"] is not None or "schedule_free" in group["rule"]
+
+
 def axis_lists(axes: Mapping[str, Any]) -> tuple[list[int], list[int]]:
     """The fan-out axes and the stack's, from `Axes`."""
     if unknown := axes.keys() - {"fan_out", "stack"}:

@@ -18,7 +18,7 @@ import optax
 
 from .._keywords import Axes, HostOptions, split
 from .._optimizer import Optimizer
-from .._options import Rule, Schedule, encoded, group_options, table
+from .._options import Rule, Schedule, encoded, group_options, has_average, table
 from . import _layers, _xla
 
 if TYPE_CHECKING:
@@ -147,11 +147,8 @@ class _Settings:
             rule, choices = self._route(name, like, layers)
             if not any(rule is known for known in plan.rules):
                 plan.rules.append(rule)
-            group = (
-                _fixed_options(rule)
-                | self.precision
-                | ({} if decays[index] else {"weight_decay": 0})
-            )
+            decay = {} if decays[index] else {"weight_decay": 0}
+            group = _fixed_options(rule) | self.precision | decay
             number = [rule is known for known in plan.rules].index(True)
             if group.get("state_dtype") == "i8" and not rule.needs_matrices:
                 choices = [{}]  # Its blocks then follow the leaf's memory, which spares a copy.
@@ -170,16 +167,8 @@ class _Settings:
             return self.rule, [{"fan_out": -1, **choice}]
         if choice is None:
             choice = "rule" if self.partner is None or layers.is_hidden(name) else "partner"
-        rule = (
-            choice
-            if isinstance(choice, Rule)
-            else self.rule
-            if choice == "rule"
-            else self.partner
-            if choice == "partner"
-            else None
-        )
-        if rule is None:
+        rule = self.rule if choice == "rule" else self.partner if choice == "partner" else choice
+        if not isinstance(rule, Rule):
             raise ValueError(
                 f'route returned {choice!r} for "{name}", but must return None, "rule", a rule, '
                 'a dict of fan_out and stack or, if there is a partner, "partner"'
@@ -218,9 +207,8 @@ class _Settings:
         structure, leaves, rules = self._known_plan(params, state)
         arrays, gradients = jax.tree.leaves(params), structure.flatten_up_to(grads)
         for index, leaf in leaves.items():
-            if (
-                shape := None if gradients[index] is None else jnp.shape(gradients[index])
-            ) != leaf.shape:
+            shape = None if gradients[index] is None else jnp.shape(gradients[index])
+            if shape != leaf.shape:
                 raise ValueError(
                     f'gradient of "{leaf.name}": its shape is {shape}, '
                     f"but the weights' is {leaf.shape}"
@@ -252,11 +240,7 @@ class _Settings:
 
     def average(self, state: State, params: Tree) -> Tree:
         structure, leaves, _ = self._known_plan(params, state)
-        leaves = {
-            index: leaf
-            for index, leaf in leaves.items()
-            if leaf.group["average_decay"] is not None or "schedule_free" in leaf.group["rule"]
-        }
+        leaves = {index: leaf for index, leaf in leaves.items() if has_average(leaf.group)}
         if not leaves:
             raise ValueError(
                 "there is no average, as no rule has average_decay or is schedule-free"

@@ -16,7 +16,7 @@ from .._keywords import HostOptions, split
 from .._optimizer import StepReport
 from .._options import Rule, group_options, table
 from . import _groups, _layers
-from ._backward import BackwardSteps
+from ._backward import BackwardSteps, unhook
 from ._engine import CHECKPOINT, Engine
 from ._evaluation import Evaluation
 from ._groups import Group
@@ -76,6 +76,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             del param_group[key]
         self._engine.follow(self.param_groups, self.state)
         self._evaluation.watch()
+        unhook(param_group["params"])
         if self._backward:
             self._backward.watch()
 
@@ -124,11 +125,10 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         for number, group in enumerate(self.param_groups):
             for place, param in enumerate(group["params"]):
                 name = _groups.name_of(group, number, place)
-                seen_as = _groups.layout_of(group, place, name, self.state.get(param, {}))[0][
-                    "shape"
-                ]
+                layout, _ = _groups.layout_of(group, place, name, self.state.get(param, {}))
                 decay = f"{group['weight_decay']:g}" if param.requires_grad else "frozen"
-                rows.append((name, str(list(param.shape)), group["rule"], str(seen_as), decay))
+                shape, seen_as = str(list(param.shape)), str(layout["shape"])
+                rows.append((name, shape, group["rule"], seen_as, decay))
         return table(rows)
 
     def state_dict(self) -> dict[str, Any]:
@@ -170,6 +170,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         super().__setstate__({**state, "_engine": engine})
         self._evaluation.after_load()
         if self._backward:
+            self._backward.forget()
             self._backward.watch()
 
 

@@ -20,6 +20,8 @@ from ._groups import TORCH_DTYPES, Group
 
 CHECKPOINT = "spanstep"  # Version 0.4 stored all state under this key, as one tensor of bytes.
 _STARTED_LATER = "master_weights", "average_weights"  # The library starts these from the weights.
+# Blocks of 8-bit state follow the weights' memory format, so kernels' state notes their strides.
+_STRIDES = "block_strides"
 
 States = defaultdict[Any, dict[str, Any]]
 Place = tuple[int, int]  # A group's number, and a place in its "params".
@@ -93,10 +95,8 @@ class Engine:
         self, number: int, options: dict[str, Any], params: list[Any], states: States
     ) -> None:
         def labels(own: dict[str, Any]) -> set[str]:
-            return {
-                entry[0]
-                for entry in _core.layout(encoded(own), "", 0, [0, 2], [], [0], [])["state"]
-            }
+            layout = _core.layout(encoded(own), "", 0, [0, 2], [], [0], [])
+            return {entry[0] for entry in layout["state"]}
 
         before: set[str] = set()
         after = before
@@ -153,6 +153,9 @@ class Engine:
             name += "'"
         like, state = readable(param, f'weights of "{name}"'), states[param]
         layout, axes = _groups.layout_of(group, place, name, state)
+        codes = [_strides_of(*form) for label, _, *form in layout["state"] if "_codes" in label]
+        if _has_other_form(state, codes[0] if codes else None):
+            state = states[param] = _converted(group, place, state)
         tensors = {
             label: _conformed(
                 state.get(label), f'{label} of "{name}"', TORCH_DTYPES[dtype], shape, strides
@@ -161,16 +164,15 @@ class Engine:
         }
         # PyTorch counts no steps for SGD and Muon, whose momentum shows that there has been one.
         count = state.get("step", float(any(state.get(label) is not None for label in tensors)))
-        tensors["step"] = _conformed(
-            torch.as_tensor(count, device="cpu").reshape(()),
-            f'step of "{name}"',
-            torch.float32,
-            [],
-            [],
-        )
+        count = torch.as_tensor(count, device="cpu").reshape(())
+        tensors["step"] = _conformed(count, f'step of "{name}"', torch.float32, [], [])
         own = Parameter(name, number, axes, like)
         own.kept = [tensor.detach() for tensor in tensors.values()]
+        for label in "master_weights", _STRIDES:  # This group may keep neither.
+            state.pop(label, None)
         state.update(tensors)
+        if codes and param.dim() > 2:
+            state[_STRIDES] = torch.tensor(codes[0], device="cpu")
         slot = self._slots[id(param)] = Slot(own, tuple(tensors), [])
         self.core._register(own, like, [tensor.data_ptr() for tensor in tensors.values()])
         slot.key.extend(_key_of(number, param, state, tensors))
@@ -254,12 +256,11 @@ class Engine:
 
     def _take_state(self, group: Group, number: int, place: int, states: States) -> None:
         param = group["params"][place]
-        had = {label for label, tensor in states[param].items() if tensor is not None} - {"step"}
-        has_codes = any(label.endswith("_codes") for label in had)
-        if had and has_codes != (group.get("state_dtype") == "i8"):
-            states[param] = _converted(group, place, states[param], "i8" if has_codes else "f32")
-            had = set(states[param])
+        given = states[param]
+        had = {label for label, tensor in given.items() if tensor is not None} - {"step"}
         self._register(group, number, place, states)
+        if states[param] is not given:
+            return  # It has been converted, and checked on the way.
         slot = self._slots[id(param)]
         for label in slot.labels[:-1]:
             subject, tensor = f'the state of "{slot.param.name}"', states[param][label]
@@ -277,18 +278,43 @@ class Engine:
             self.core._params[entry["name"]].kept[-1].fill_(entry["steps"])
 
 
-def _converted(group: Group, place: int, state: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """State of that `state_dtype` in the group's own, by way of a checkpoint."""
-    param, theirs = group["params"][place], group | {"state_dtype": dtype}
-    source, target = Engine({}), Engine({})
-    given: States = defaultdict(dict, {param: state})
-    made: States = defaultdict(dict)
-    source.follow([theirs], given)
-    source._take_state(theirs, 0, place, given)
-    target.follow([group], made)
-    target._register(group, 0, place, made)
-    target._load_checkpoint(source.core.save_bytes())
-    return made[param] | {"step": given[param]["step"]}
+def _has_codes(state: Mapping[str, Any]) -> bool:
+    return any("_codes" in label for label in state)
+
+
+def _has_other_form(state: Mapping[str, Any], strides: list[int] | None) -> bool:
+    """Than 8 bits with these strides or, for None, than floats."""
+    if _has_codes(state):
+        return strides is None or (_STRIDES in state and state[_STRIDES].tolist() != strides)
+    return strides is not None and any(state[key] is not None for key in state.keys() - {"step"})
+
+
+def _converted(group: Group, place: int, state: dict[str, Any]) -> dict[str, Any]:
+    """The state in the group's `state_dtype`, by way of float32 and of checkpoints."""
+
+    def convert(like: torch.Tensor, before: str, after: str) -> dict[str, Any]:
+        params = [like] * (place + 1)
+        source, target = Engine({}), Engine({})
+        given: States = defaultdict(dict, {like: dict(state)})
+        made: States = defaultdict(dict)
+        for engine, dtype, states in (source, before, given), (target, after, made):
+            own = group | {"state_dtype": dtype, "params": params}
+            engine.follow([own], states)
+            (engine._take_state if states else engine._register)(own, 0, place, states)
+        target._load_checkpoint(source.core.save_bytes())
+        others = given[like].keys() - source._slots[id(like)].labels[:-1]
+        return made[like] | {label: given[like][label] for label in others}
+
+    param, state = group["params"][place], dict(state)
+    if _has_codes(state):
+        strides = state.pop(_STRIDES).tolist() if _STRIDES in state else param.stride()
+        state = convert(param.new_empty_strided(param.shape, strides), "i8", "f32")
+    return convert(param, "f32", "i8") if group.get("state_dtype") == "i8" else state
+
+
+def _strides_of(shape: Iterable[int], strides: Iterable[int]) -> list[int]:
+    """With 0 for the axes along which they mean nothing."""
+    return [stride if side > 1 else 0 for side, stride in zip(shape, strides, strict=True)]
 
 
 def _conformed(
@@ -301,12 +327,8 @@ def _conformed(
         if (given.dtype == torch.int8) != (dtype == torch.int8):
             raise ValueError(f"{subject}: it is {given.dtype}, but must be {dtype}")
         is_dense = given.layout is torch.strided and given.is_cpu and given.dtype == dtype
-        steps = zip(shape, strides, given.stride() if is_dense else strides, strict=True)
-        if (
-            is_dense
-            and all(side < 2 or a == b for side, a, b in steps)
-            and given.data_ptr() % given.element_size() == 0
-        ):
+        is_aligned = is_dense and given.data_ptr() % given.element_size() == 0
+        if is_aligned and _strides_of(shape, given.stride()) == _strides_of(shape, strides):
             return given
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     return tensor.zero_() if given is None else tensor.copy_(given.to_dense())

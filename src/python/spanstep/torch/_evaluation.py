@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from ._groups import has_average
+from .._options import has_average
 
 _KEPT = "training_weights"  # In a parameter's state, while the parameter holds its average.
 

@@ -55,10 +55,6 @@ def at_rest(group: Group) -> dict[str, Any]:
     return options | {"lr": max(options["lr"], 0)}
 
 
-def has_average(group: Group) -> bool:
-    return group["average_decay"] is not None or "schedule_free" in group["rule"]
-
-
 def completed(given: Group, defaults: Group) -> Group:
     """With all the options of its rule. Raises for one that is wrong."""
     rule: Any = given.get("rule", defaults["rule"])
@@ -139,19 +135,13 @@ def layout_of(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """What `_core.layout` says of a parameter that has this state, and its axes."""
     param, axes = group["params"][place], _among(group, Axes)
-    if (
-        not axes
-        and RULES[group["rule"]].needs_matrices
-        and place < len(group.get("param_axes", ()))
-    ):
-        axes = dict(zip(("fan_out", "stack"), group["param_axes"][place], strict=True))
+    known = group.get("param_axes", ())
+    if not axes and RULES[group["rule"]].needs_matrices and place < len(known):
+        axes = dict(zip(("fan_out", "stack"), known[place], strict=True))
     if not axes and group["rule"] == "adafactor" and param.dim() > 2:
         # PyTorch factors the last two axes. State that spans the first was made as one matrix.
-        if "col_var" not in state or state["col_var"].shape == (
-            *param.shape[:-2],
-            1,
-            param.shape[-1],
-        ):
+        theirs = *param.shape[:-2], 1, param.shape[-1]
+        if "col_var" not in state or state["col_var"].shape == theirs:
             axes = {"fan_out": -2, "stack": list(range(param.dim() - 2))}
     if param.dtype not in TORCH_DTYPES[: len(DTYPES)]:
         raise TypeError(f'"{name}" is {param.dtype}, but must be one of {", ".join(DTYPES)}')

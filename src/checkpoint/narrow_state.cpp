@@ -1,4 +1,4 @@
-#include "engine/narrow_state.h"
+#include "checkpoint/narrow_state.h"
 
 #include "exec/float_mode.h"
 #include "simd/grid_lines.h"
