@@ -40,15 +40,23 @@ class BackwardSteps:
         self._stepped: dict[int, tuple[torch.Tensor, float, StepReport]] = {}
 
     def watch(self) -> None:
-        for number, group in enumerate(self._opt.param_groups):
-            for place, param in enumerate(group["params"]):
-                if self._places.get(param) != (number, place) and param.requires_grad:
-                    unhook([param])
-                    self._places[param] = where = number, place
-                    _HANDLES[param] = (
-                        param.register_hook(Hook(self._refuse_second, id(param))),
-                        param.register_post_accumulate_grad_hook(Hook(self._step, where)),
-                    )
+        opt = self._opt
+        fresh = {
+            (number, place): param
+            for number, group in enumerate(opt.param_groups)
+            for place, param in enumerate(group["params"])
+            if param.requires_grad and self._places.get(param) != (number, place)
+        }
+        # Within a pass, their records would lie among the activations, and split the heap for good.
+        opt._engine.follow(opt.param_groups, opt.state)
+        opt._engine.slots(opt.param_groups, opt.state, [at for at in fresh if fresh[at].is_cpu])
+        for where, param in fresh.items():
+            unhook([param])
+            self._places[param] = where
+            _HANDLES[param] = (
+                param.register_hook(Hook(self._refuse_second, id(param))),
+                param.register_post_accumulate_grad_hook(Hook(self._step, where)),
+            )
 
     def _refuse_second(self, _: Any, key: int) -> None:
         if key in self._stepped:

@@ -1,6 +1,7 @@
 """The optimizer behind PyTorch's: it steps the tensors of `state`, and is lent the rest."""
 
 import json
+import mmap
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import chain, repeat
@@ -330,8 +331,17 @@ def _conformed(
         is_aligned = is_dense and given.data_ptr() % given.element_size() == 0
         if is_aligned and _strides_of(shape, given.stride()) == _strides_of(shape, strides):
             return given
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    return tensor.zero_() if given is None else tensor.copy_(given.to_dense())
+    tensor = _zeros(dtype, shape, strides)
+    return tensor if given is None else tensor.copy_(given.to_dense())
+
+
+def _zeros(dtype: torch.dtype, shape: list[int], strides: list[int]) -> torch.Tensor:
+    """Large ones take memory only where they are written."""
+    count = 1 + sum((side - 1) * stride for side, stride in zip(shape, strides, strict=True))
+    if not all(shape) or count * dtype.itemsize < 4 * mmap.PAGESIZE:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu").zero_()
+    pages = mmap.mmap(-1, count * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=dtype).as_strided(shape, strides).data
 
 
 def _gradient_parts(param: torch.Tensor) -> tuple[Any, None, Any]:
