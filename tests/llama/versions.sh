@@ -8,6 +8,8 @@ need_python download pip
 newest=$(build/python/download/bin/pip index versions llama-cpp-python 2>/dev/null | sed -n '1s/.*(\(.*\))/\1/p')
 versions=(0.3.20 "$llama_version" 0.3.35 "$newest")
 
+need_conda ggml 'llama.cpp=9222=cpu*'
+export LLAMA_SERVER=$root/build/conda/ggml/bin/llama-server PYTHONPATH=$root/src/llama
 for version in "${versions[@]}"; do need_llama "$version"; done
 for version in "${versions[@]}"; do
   echo "== llama-cpp-python $version"

@@ -1,12 +1,15 @@
 """For versions.sh: this host, with the plugins that were built for it and for other versions."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from build import ROOT
 from llama_models import smollm2
+from test_server import complete, serving
 from test_smollm2 import manuals_program
 
 HOSTS = Path(sys.prefix).parent
@@ -32,3 +35,15 @@ def test_a_plugin_for_any_version_serves_or_declines(other, tmp_path):
     serves = result.returncode == 0 and "the KV cache is in use" in result.stderr
     declines = result.returncode == 1 and "python src/llama/build.py" in result.stderr
     assert serves or (declines and not other.is_relative_to(sys.prefix)), result.stderr
+
+
+def test_the_prebuilt_server_takes_this_hosts_plugin_or_declines_it(plugin, tmp_path):
+    for file in plugin, ROOT / "src" / "llama" / "with-spanstep":
+        shutil.copy(file, tmp_path)
+    try:
+        with serving(tmp_path / plugin.name) as server:
+            complete(server, server.tokens[:10], 2)
+            log = server.log.read_text()
+    except AssertionError as exit_with_log:
+        log = str(exit_with_log)
+    assert ("the KV cache is in use" in log) != ("python src/llama/build.py" in log), log

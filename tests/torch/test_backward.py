@@ -1,10 +1,13 @@
 """step_in_backward in plain loops, and in those that go wrong."""
 
+import copy
+
 import pytest
 import spanstep
 import torch
 from test_models import backward, gpt2, with_partner
 from test_torch_optimizer import Optimizer, distance
+from torch.profiler import profile
 
 
 def run(model, opt, steps=2):
@@ -66,7 +69,7 @@ def test_several_ranks_are_refused_before_anything_moves(monkeypatch):
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
     with pytest.raises(RuntimeError, match="before the ranks' gradients are averaged"):
         backward(model)
-    assert distance(model, gpt2()) == 0
+    assert distance(model, gpt2()) == 0 == opt.last_report.stepped
 
 
 def test_a_bad_gradient_stays_out_of_its_own_parameter():
@@ -105,3 +108,24 @@ def test_a_group_may_leave():
     left = opt.param_groups.pop()["params"]
     run(model, opt)
     assert opt.state and not any(param in opt.state for param in left)
+
+
+def test_tied_gradients_are_summed_in_place_and_the_model_can_still_be_copied():
+    def sums_into_new_tensors(model):
+        with profile(record_shapes=True) as record:
+            backward(model)
+        events = record.events()
+        return sum(e.name == "aten::add" and e.input_shapes[0] == [50, 16] for e in events)
+
+    model = gpt2()
+    opt = with_partner(model, step_in_backward=True)
+    assert sums_into_new_tensors(copy.deepcopy(model)) == 1
+    assert sums_into_new_tensors(model) == 0
+    opt.step()
+    assert distance(model, plain(1)) == 0
+
+
+def test_a_compiled_model_has_the_bits_of_plain_steps():
+    model = gpt2()
+    run(torch.compile(model, backend="eager"), with_partner(model, step_in_backward=True))
+    assert distance(model, plain()) == 0

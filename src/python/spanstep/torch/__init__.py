@@ -64,7 +64,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def _start(self, options: dict[str, Any], step_in_backward: bool, model: Any = None) -> None:
         self._engine, self._report = Engine(options), StepReport()
         self._evaluation = Evaluation(self, model)
-        self._backward = BackwardSteps(self) if step_in_backward else None
+        self._backward = BackwardSteps(self, model) if step_in_backward else None
 
     def add_param_group(self, param_group: Group) -> None:
         """Its options default to those of its own rule, if it has one."""

@@ -23,13 +23,33 @@ def unhook(params: Iterable[torch.Tensor]) -> None:
             handle.remove()
 
 
+class _SumInPlace:
+    """A tied output layer's gradient is a view, to which autograd would add the embedding's in a
+    third tensor of that size. This forward hook lets it add in place.
+    """
+
+    def __call__(self, _: Any, __: Any, output: torch.Tensor) -> None:
+        node = None if torch.compiler.is_compiling() else output.grad_fn
+        for _ in range(3):  # Through the reshaping and the product, to the weights' transpose.
+            if node is not None and node.name() == "TBackward0":
+                node.register_hook(_no_longer_a_view)
+            node = node.next_functions[-1][0] if node and node.next_functions else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hook, ()
+
+
+def _no_longer_a_view(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...] | None:
+    return None if torch.is_grad_enabled() or gradients[0] is None else (gradients[0].data,)
+
+
 class BackwardSteps:
     """Code that clips or unscales gradients would find none, and do nothing in silence. So until
     `finish`, each gradient has a stand-in: one number, its norm. That gives `clip_grad_norm_` the
     true norm to report, and `finish` refuses a stand-in that was changed.
     """
 
-    def __init__(self, opt: Any) -> None:
+    def __init__(self, opt: Any, model: torch.nn.Module | None) -> None:
         if opt._engine.options.get("max_grad_norm") not in (None, math.inf):
             raise ValueError(
                 "step_in_backward cannot honor max_grad_norm, which needs every gradient"
@@ -38,6 +58,11 @@ class BackwardSteps:
         self._places = WeakIdKeyDictionary()  # Where each parameter was when it got its hooks.
         # Since the last `finish`, by the tensors' ids: each one, its stand-in's value, its report.
         self._stepped: dict[int, tuple[torch.Tensor, float, StepReport]] = {}
+        layers = [] if model is None else list(model.modules())
+        tables = {id(layer.weight) for layer in layers if isinstance(layer, torch.nn.Embedding)}
+        for layer in layers:
+            if type(layer) is torch.nn.Linear and id(layer.weight) in tables:
+                weakref.finalize(self, layer.register_forward_hook(_SumInPlace()).remove)
 
     def watch(self) -> None:
         opt = self._opt
