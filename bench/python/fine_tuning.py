@@ -47,8 +47,7 @@ def optimizer_of(model: Any, rule: str, options: dict[str, Any] | None) -> Any:
 def run(way: str | None, args: argparse.Namespace) -> tuple[int, int, float, float]:
     """Gives the weights, the peak's bytes, seconds a step and the loss.
 
-    With no way, all activations are kept but only one norm gets a gradient, and the weights are
-    left out of the peak. Frozen layers would not do, as they do not keep their inputs.
+    With no way, only one norm is trained, and the weights are left out of the peak.
     """
     dtype, rule, options = WAYS[way or "PyTorch's AdamW, bf16"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
@@ -56,6 +55,8 @@ def run(way: str | None, args: argparse.Namespace) -> tuple[int, int, float, flo
     rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, 128, 128)]
     model = model_of(dtype, args.layers)
     weights = sum(param.numel() for param in model.parameters())
+    if way is None:
+        model.requires_grad_(False).model.layers[0].input_layernorm.requires_grad_()
     with tempfile.TemporaryDirectory() as folder:
         sizes = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
         arguments = transformers.TrainingArguments(
@@ -66,9 +67,6 @@ def run(way: str | None, args: argparse.Namespace) -> tuple[int, int, float, flo
             model, arguments, train_dataset=rows[32:], optimizers=optimizers
         )
         trainer.remove_callback(transformers.PrinterCallback)
-        if way is None:
-            norm = model.model.layers[0].input_layernorm.weight
-            trainer.accelerator.backward = lambda loss, **_: loss.backward(inputs=[norm])
         seconds = trainer.train().metrics["train_runtime"] / args.steps
         loss = float("nan") if args.layers else trainer.evaluate(rows[:32])["eval_loss"]
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

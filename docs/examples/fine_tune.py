@@ -1,4 +1,4 @@
-"""Fine-tunes SmolLM2-135M in 4.1 bytes a weight: python fine_tune.py TEXT_FILE FOLDER [STEPS]"""
+"""Fine-tunes SmolLM2-135M in little memory: python fine_tune.py TEXT_FILE FOLDER [STEPS]"""
 
 import sys
 from pathlib import Path
