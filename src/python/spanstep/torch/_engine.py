@@ -1,7 +1,6 @@
 """The optimizer behind PyTorch's: it steps the tensors of `state`, and is lent the rest."""
 
 import json
-import mmap
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import chain, repeat
@@ -16,12 +15,12 @@ from .. import _core, _optimizer
 from .._buffers import readable
 from .._options import encoded
 from .._parameters import Parameter
-from . import _groups
+from . import _groups, _tensors
 from ._groups import TORCH_DTYPES, Group
 
 CHECKPOINT = "spanstep"  # Version 0.4 stored all state under this key, as one tensor of bytes.
 _STARTED_LATER = "master_weights", "average_weights"  # The library starts these from the weights.
-# Blocks of 8-bit state follow the weights' memory format, so kernels' state notes their strides.
+# Blocks of 8-bit state follow the weights' memory format. Beyond two axes, the state records it.
 _STRIDES = "block_strides"
 
 States = defaultdict[Any, dict[str, Any]]
@@ -142,7 +141,7 @@ class Engine:
         self._release(stale)
         aligned: dict[object, torch.Tensor] = {}
         for number, place in stale.values():
-            _align(groups[number]["params"][place], aligned)
+            _tensors.align(groups[number]["params"][place], aligned)
             self._register(groups[number], number, place, states)
         return [self._slots[id(param)] for param in params]
 
@@ -154,11 +153,13 @@ class Engine:
             name += "'"
         like, state = readable(param, f'weights of "{name}"'), states[param]
         layout, axes = _groups.layout_of(group, place, name, state)
-        codes = [_strides_of(*form) for label, _, *form in layout["state"] if "_codes" in label]
+        codes = [
+            _tensors.strides_of(*form) for label, _, *form in layout["state"] if "_codes" in label
+        ]
         if _has_other_form(state, codes[0] if codes else None):
             state = states[param] = _converted(group, place, state)
         tensors = {
-            label: _conformed(
+            label: _tensors.conformed(
                 state.get(label), f'{label} of "{name}"', TORCH_DTYPES[dtype], shape, strides
             )
             for label, dtype, shape, strides in layout["state"]
@@ -166,7 +167,7 @@ class Engine:
         # PyTorch counts no steps for SGD and Muon, whose momentum shows that there has been one.
         count = state.get("step", float(any(state.get(label) is not None for label in tensors)))
         count = torch.as_tensor(count, device="cpu").reshape(())
-        tensors["step"] = _conformed(count, f'step of "{name}"', torch.float32, [], [])
+        tensors["step"] = _tensors.conformed(count, f'step of "{name}"', torch.float32, [], [])
         own = Parameter(name, number, axes, like)
         own.kept = [tensor.detach() for tensor in tensors.values()]
         for label in "master_weights", _STRIDES:  # This group may keep neither.
@@ -211,7 +212,7 @@ class Engine:
             self._begin_loan(opt, only)
             weights, key = map(to_dlpack, moving), None if only else _loan_key(opt, moving)
         lent = (
-            (number, own, *_gradient_parts(param), count)
+            (number, own, *_tensors.gradient_parts(param), count)
             for param, own, number, count in zip(moving, weights, *self._on_loan, strict=False)
         )
         # So that a backward pass through the old values raises PyTorch's own error.
@@ -243,7 +244,7 @@ class Engine:
             for place, param in enumerate(group["params"]):
                 if not given.get(param) or id(param) in self._slots:
                     continue
-                _align(param, aligned)
+                _tensors.align(param, aligned)
                 if names is None:
                     self._take_state(group, number, place, states)
                     continue
@@ -284,7 +285,7 @@ def _has_codes(state: Mapping[str, Any]) -> bool:
 
 
 def _has_other_form(state: Mapping[str, Any], strides: list[int] | None) -> bool:
-    """Than 8 bits with these strides or, for None, than floats."""
+    """Whether it is not 8 bits with these strides or, if they are None, not floats."""
     if _has_codes(state):
         return strides is None or (_STRIDES in state and state[_STRIDES].tolist() != strides)
     return strides is not None and any(state[key] is not None for key in state.keys() - {"step"})
@@ -298,10 +299,11 @@ def _converted(group: Group, place: int, state: dict[str, Any]) -> dict[str, Any
         source, target = Engine({}), Engine({})
         given: States = defaultdict(dict, {like: dict(state)})
         made: States = defaultdict(dict)
-        for engine, dtype, states in (source, before, given), (target, after, made):
-            own = group | {"state_dtype": dtype, "params": params}
-            engine.follow([own], states)
-            (engine._take_state if states else engine._register)(own, 0, place, states)
+        old, new = (group | {"state_dtype": own, "params": params} for own in (before, after))
+        source.follow([old], given)
+        source._take_state(old, 0, place, given)
+        target.follow([new], made)
+        target._register(new, 0, place, made)
         target._load_checkpoint(source.core.save_bytes())
         others = given[like].keys() - source._slots[id(like)].labels[:-1]
         return made[like] | {label: given[like][label] for label in others}
@@ -311,56 +313,3 @@ def _converted(group: Group, place: int, state: dict[str, Any]) -> dict[str, Any
         strides = state.pop(_STRIDES).tolist() if _STRIDES in state else param.stride()
         state = convert(param.new_empty_strided(param.shape, strides), "i8", "f32")
     return convert(param, "f32", "i8") if group.get("state_dtype") == "i8" else state
-
-
-def _strides_of(shape: Iterable[int], strides: Iterable[int]) -> list[int]:
-    """With 0 for the axes along which they mean nothing."""
-    return [stride if side > 1 else 0 for side, stride in zip(shape, strides, strict=True)]
-
-
-def _conformed(
-    given: Any, subject: str, dtype: torch.dtype, shape: list[int], strides: list[int]
-) -> torch.Tensor:
-    """The tensor itself if the library can step it, and else a copy; zeros for None."""
-    if given is not None:
-        if list(given.shape) != shape:
-            raise ValueError(f"{subject}: its shape is {list(given.shape)}, but must be {shape}")
-        if (given.dtype == torch.int8) != (dtype == torch.int8):
-            raise ValueError(f"{subject}: it is {given.dtype}, but must be {dtype}")
-        is_dense = given.layout is torch.strided and given.is_cpu and given.dtype == dtype
-        is_aligned = is_dense and given.data_ptr() % given.element_size() == 0
-        if is_aligned and _strides_of(shape, given.stride()) == _strides_of(shape, strides):
-            return given
-    tensor = _zeros(dtype, shape, strides)
-    return tensor if given is None else tensor.copy_(given.to_dense())
-
-
-def _zeros(dtype: torch.dtype, shape: list[int], strides: list[int]) -> torch.Tensor:
-    """Large ones take memory only where they are written."""
-    count = 1 + sum((side - 1) * stride for side, stride in zip(shape, strides, strict=True))
-    if not all(shape) or count * dtype.itemsize < 4 * mmap.PAGESIZE:
-        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu").zero_()
-    pages = mmap.mmap(-1, count * dtype.itemsize, access=mmap.ACCESS_COPY)
-    return torch.frombuffer(pages, dtype=dtype).as_strided(shape, strides).data
-
-
-def _gradient_parts(param: torch.Tensor) -> tuple[Any, None, Any]:
-    """The values, no output, and for the sparse gradient of an embedding its rows."""
-    gradient = param.grad
-    if gradient.layout is not torch.strided:
-        if gradient.is_sparse and (gradient.sparse_dim(), gradient.dense_dim()) == (1, 1):
-            rows = gradient._indices()[0].contiguous()
-            return to_dlpack(gradient._values()), None, to_dlpack(rows)
-        gradient = gradient.to_dense()
-    elif gradient.is_neg():
-        gradient = gradient.resolve_neg()
-    if param.ndim > 2 and gradient.stride() != param.stride():
-        gradient = torch.empty_like(param, dtype=gradient.dtype).copy_(gradient)
-    return to_dlpack(gradient), None, None
-
-
-def _align(param: torch.Tensor, copies: dict[object, torch.Tensor]) -> None:
-    """A tensor in a mapped file may start at any byte. Those that were one stay one."""
-    if param.data_ptr() % param.element_size():
-        place = param.data_ptr(), param.shape, param.stride()
-        param.data = copies.setdefault(place, param.detach().clone())
