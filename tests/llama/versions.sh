@@ -9,7 +9,7 @@ newest=$(build/python/download/bin/pip index versions llama-cpp-python 2>/dev/nu
 versions=(0.3.20 "$llama_version" 0.3.35 "$newest")
 
 need_conda ggml 'llama.cpp=9222=cpu*'
-export LLAMA_SERVER=$root/build/conda/ggml/bin/llama-server PYTHONPATH=$root/src/llama
+export LLAMA_SERVER=$root/build/conda/ggml/bin/llama-server
 for version in "${versions[@]}"; do need_llama "$version"; done
 for version in "${versions[@]}"; do
   echo "== llama-cpp-python $version"

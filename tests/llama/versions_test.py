@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from build import ROOT
 from llama_models import smollm2
 from test_server import complete, serving
 from test_smollm2 import manuals_program
@@ -38,7 +37,7 @@ def test_a_plugin_for_any_version_serves_or_declines(other, tmp_path):
 
 
 def test_the_prebuilt_server_takes_this_hosts_plugin_or_declines_it(plugin, tmp_path):
-    for file in plugin, ROOT / "src" / "llama" / "with-spanstep":
+    for file in plugin, Path(__file__).parents[2] / "src" / "llama" / "with-spanstep":
         shutil.copy(file, tmp_path)
     try:
         with serving(tmp_path / plugin.name) as server:
