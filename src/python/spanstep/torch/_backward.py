@@ -72,6 +72,8 @@ class BackwardSteps:
             for place, param in enumerate(group["params"])
             if param.requires_grad and self._places.get(param) != (number, place)
         }
+        if not fresh:
+            return
         # Within a pass, their records would lie among the activations, and split the heap for good.
         opt._engine.follow(opt.param_groups, opt.state)
         opt._engine.slots(opt.param_groups, opt.state, [at for at in fresh if fresh[at].is_cpu])
